@@ -1,0 +1,36 @@
+"""Paring makes a trained model smaller and faster, and proves it on the file that you ship."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from paring.errors import InputError
+
+# Both libraries read these once, when they are first imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+if TYPE_CHECKING:
+    from paring.plan.compress import compress
+    from paring.plan.evaluate import evaluate
+    from paring.plan.result import Result
+    from paring.runtime.predictor import Predictor, load
+    from paring.source.reopen import load_torch
+
+__all__ = ["InputError", "Predictor", "Result", "compress", "evaluate", "load", "load_torch"]
+
+_HOMES = {
+    "compress": "paring.plan.compress",
+    "evaluate": "paring.plan.evaluate",
+    "Result": "paring.plan.result",
+    "Predictor": "paring.runtime.predictor",
+    "load": "paring.runtime.predictor",
+    "load_torch": "paring.source.reopen",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that serving never pays for torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'paring' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

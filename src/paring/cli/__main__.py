@@ -1,0 +1,3 @@
+from paring.cli.app import main
+
+main()

@@ -1,0 +1,159 @@
+"""The `paring` command. Heavy imports wait until a command needs them."""
+
+import os
+import sys
+import time as clock
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from paring.errors import InputError
+from paring.options import Options
+
+BAD_INPUT, NO_GAIN = 2, 3
+
+app = typer.Typer(
+    help="Make a trained model smaller and faster, and prove it on the file that you ship.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def _option(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text)
+
+
+Folder = Annotated[Path, typer.Argument(help="An output folder of Paring's.")]
+Output = Annotated[Path, _option("The folder to write.", "--output", "-o")]
+Data = Annotated[Path, _option("CSV, TSV, JSON Lines, Parquet, Excel or text, gzipped or not.")]
+MetricName = Annotated[
+    str | None, _option("accuracy, macro-f1, recall, auc, agreement, ...; by default the task's own.")
+]
+BatchSize = Annotated[int, _option("The batch size that it will be served at.")]
+ServeThreads = Annotated[
+    int | None, _option("The threads that it will be served with; by default all cores.")
+]
+Time = Annotated[str, _option("The time for the whole run, such as 90s, 20m or 1h.")]
+TextColumn = Annotated[list[str] | None, _option("The column of text; give it twice for pairs.")]
+LabelColumn = Annotated[str | None, _option("The column of labels, if there is one.")]
+Json = Annotated[bool, _option("Print the measurements as JSON.", "--json")]
+
+
+@app.command()
+def compress(
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face name or folder, an output folder, or module:function.")
+    ],
+    data: Data,
+    output: Output,
+    eval_data: Annotated[
+        Path | None, _option("Rows to check on; by default some of --data.", "--eval")
+    ] = None,
+    max_drop: Annotated[
+        float | None, _option("The points of quality to give up; 1 with labels.")
+    ] = Options.max_drop,
+    metric: MetricName = None,
+    strict: Annotated[bool, _option("Accept only a proven verdict.", "--strict")] = Options.strict,
+    batch_size: BatchSize = Options.batch_size,
+    serve_threads: ServeThreads = Options.serve_threads,
+    max_length: Annotated[int | None, _option("Cut texts at this many tokens.")] = Options.max_length,
+    time: Time = str(Options.time),
+    threads: Annotated[
+        int | None, _option("The threads to train with; by default all cores.")
+    ] = Options.threads,
+    device: Annotated[
+        str | None, _option("Where to train; by default a GPU if there is one.")
+    ] = Options.device,
+    seed: Annotated[int, _option("Seeds the splits, batches and augmentation.")] = Options.seed,
+    task: Annotated[str | None, _option("classification, multi-label, scoring or embedding.")] = Options.task,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = Options.label_column,
+    as_json: Json = False,
+) -> None:
+    """Make the fastest model that holds the quality floor."""
+    _compress(model, data, eval_data, output, Options.among(locals()), as_json)
+
+
+@app.command()
+def demo(output: Output = Path("paring-demo"), time: Time = "3m") -> None:
+    """Compress a real sentence embedder, on the text of Python's own documentation."""
+    from paring.cli.demo import DEMO_MODEL, demo_sentences
+
+    _compress(DEMO_MODEL, demo_sentences(), None, output, Options(time=time), as_json=False)
+
+
+@app.command()
+def predict(
+    folder: Folder, data: Data, text_column: TextColumn = None, serve_threads: ServeThreads = None
+) -> None:
+    """Print one CSV row of results for each input row."""
+    from paring.cli.display import write_csv
+    from paring.runtime.predictor import load
+
+    write_csv(load(folder, threads=serve_threads).columns(data, text_column=text_column))
+
+
+@app.command()
+def evaluate(
+    folder: Folder,
+    data: Data,
+    against: Annotated[str | None, _option("The original model, to measure beside it.")] = None,
+    metric: MetricName = None,
+    batch_size: BatchSize = Options.batch_size,
+    serve_threads: ServeThreads = Options.serve_threads,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = Options.label_column,
+    as_json: Json = False,
+) -> None:
+    """Measure quality and speed on this machine."""
+    from paring.cli.display import show_evaluation
+    from paring.plan.evaluate import evaluate
+
+    evaluation = evaluate(
+        folder,
+        data,
+        against=against,
+        metric=metric,
+        batch_size=batch_size,
+        serve_threads=serve_threads,
+        text_column=text_column,
+        label_column=label_column,
+    )
+    show_evaluation(evaluation, as_json)
+
+
+def _compress(
+    model: str, data: Any, eval_data: Path | None, output: Path, options: Options, as_json: bool
+) -> None:
+    start = clock.monotonic()
+    from paring.cli.display import countdown, show_report
+    from paring.data.files import check_file
+    from paring.runtime.folder import check_destination
+
+    # What can be refused without torch is refused before the seconds that importing it takes.
+    check_destination(output)
+    for path in (data, eval_data):
+        if isinstance(path, Path):
+            check_file(path)
+    from paring.plan.compress import run
+    from paring.train.loop import Period
+
+    with countdown(start, options.seconds) as progress:
+        result = run(model, data, eval_data, options, Period(start, start + options.seconds), progress)
+        result.save(output)
+    show_report(result.report, output, as_json)
+    if not result.report.improved:
+        raise typer.Exit(NO_GAIN)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app()
+    except (InputError, OSError) as error:
+        typer.echo(f"paring: {error}", err=True)
+        sys.exit(BAD_INPUT)

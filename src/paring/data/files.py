@@ -1,0 +1,108 @@
+"""A data file to a data frame."""
+
+import glob
+import gzip
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import duckdb
+import pandas as pd
+
+from paring.errors import InputError, first_line
+
+LARGEST_FILE_BYTES = 1_000_000_000
+
+
+def check_file(path: Path) -> Path:
+    """Refuse what can't be a data file. Returns its name in lower case, without `.gz`."""
+    if not path.is_file():
+        raise InputError(
+            f"There is no file at {path}. Give a CSV, TSV, JSON Lines, Parquet, Excel or text file."
+        )
+    name = Path(path.name.lower().removesuffix(".gz"))
+    if name.suffix not in _READERS:
+        raise InputError(f"{path} must end in one of {', '.join(_READERS)}, with or without .gz.")
+    return name
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    """The file's rows, without the empty ones. Cells of a text format stay as they were typed."""
+    name = check_file(path)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            plain = _unpack(path, Path(folder) / name) if path.suffix.lower() == ".gz" else path
+            if plain.stat().st_size > LARGEST_FILE_BYTES:
+                raise InputError(
+                    f"it is over the limit of {LARGEST_FILE_BYTES / 1e6:.0f} MB; give a part of it"
+                )
+            table = _READERS[name.suffix](plain).dropna(how="all")
+    except (duckdb.Error, OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} can't be read as UTF-8 {name.suffix[1:]} data: {_cause(error)}") from error
+    if table.empty:
+        raise InputError(f"{path} has no rows.")
+    return table.rename(columns=lambda column: str(column).strip())
+
+
+def _cause(error: Exception) -> str:
+    lines = [line for line in str(error).splitlines() if "unicode" in line.lower()]
+    return f"{first_line(error)} {lines[0] if lines else ''}".strip()
+
+
+def _unpack(path: Path, target: Path) -> Path:
+    with gzip.open(path) as packed, target.open("wb") as plain:
+        while plain.tell() <= LARGEST_FILE_BYTES and (block := packed.read(1 << 20)):
+            plain.write(block)
+    return target
+
+
+def _query(sql: str, path: Path) -> pd.DataFrame:
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+        return connection.execute(sql, [glob.escape(str(path.resolve()))]).df()
+
+
+def _delimited(path: Path) -> pd.DataFrame:
+    return _query(
+        "FROM read_csv(?, header=true, all_varchar=true, allow_quoted_nulls=false, sample_size=-1)", path
+    )
+
+
+def _parquet(path: Path) -> pd.DataFrame:
+    return _query("FROM read_parquet(?, hive_partitioning=false)", path)
+
+
+def _json_lines(path: Path) -> pd.DataFrame:
+    return pd.read_json(path, lines=True, dtype=False, convert_dates=False, encoding="utf-8-sig")
+
+
+def _text(path: Path) -> pd.DataFrame:
+    return pd.DataFrame({"text": [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]})
+
+
+def _excel(path: Path) -> pd.DataFrame:
+    cells = pd.read_excel(
+        path, header=None, dtype=object, keep_default_na=False, na_values=[""], engine="openpyxl"
+    )
+    return _below_header(cells)
+
+
+def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
+    """The table whose header is the first of the fullest rows, so that a title above it is passed over."""
+    cells = cells.dropna(how="all").dropna(how="all", axis=1)
+    if cells.empty:
+        return cells
+    header = int(cells.notna().sum(axis=1).to_numpy().argmax())
+    return cells.iloc[header + 1 :].set_axis(cells.iloc[header], axis=1)
+
+
+_READERS: dict[str, Callable[[Path], pd.DataFrame]] = {
+    ".csv": _delimited,
+    ".tsv": _delimited,
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".parquet": _parquet,
+    ".xlsx": _excel,
+    ".txt": _text,
+}

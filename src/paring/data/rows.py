@@ -1,0 +1,138 @@
+"""Whatever the user gives as data, as rows."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from paring.data import columns
+from paring.data.files import read_table
+from paring.errors import InputError
+
+TEXT_KEYS = ("text", "text_pair")
+UNNAMED = ""  # the key of an array that came without a name
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Texts under `TEXT_KEYS`, or numeric arrays by name, all with one entry for each row."""
+
+    inputs: dict[str, NDArray[Any]]
+    labels: NDArray[Any] | None = None
+    origin: str = "the data"
+    text_columns: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(next(iter(self.inputs.values())))
+
+    @property
+    def is_text(self) -> bool:
+        return TEXT_KEYS[0] in self.inputs and self.inputs[TEXT_KEYS[0]].dtype == object
+
+    def take(self, chosen: NDArray[Any] | slice) -> "Rows":
+        labels = None if self.labels is None else self.labels[chosen]
+        inputs = {name: values[chosen] for name, values in self.inputs.items()}
+        return Rows(inputs, labels, self.origin, self.text_columns)
+
+
+def text_rows(*texts: Iterable[Any]) -> Rows:
+    """Rows from one list of texts, or two for pairs. A missing text is an empty one."""
+    cells = (pd.Series(list(column), dtype=object).fillna("").map(str).to_numpy(object) for column in texts)
+    return Rows(dict(zip(TEXT_KEYS, cells, strict=False)))
+
+
+def read_rows(
+    data: Any,
+    *,
+    text_column: str | Sequence[str] | None = None,
+    label_column: str | None = None,
+    usual_columns: Sequence[str] = (),
+    labelled: bool = True,
+) -> Rows:
+    """Rows from a path, data frame, Hugging Face dataset, list of texts or pairs, array, dict or loader.
+
+    `usual_columns` are the text columns if the table has them and no others were asked for.
+    """
+    origin = "the data"
+    if isinstance(data, str | os.PathLike):
+        origin, data = Path(data).name, read_table(Path(data))
+    elif hasattr(data, "column_names") and hasattr(data, "to_pandas"):
+        data = data.to_pandas()
+    elif isinstance(data, Mapping) and any(map(_holds_text, data.values())):
+        data = pd.DataFrame(dict(data))
+    if not isinstance(data, pd.DataFrame):
+        return _from_objects(data)
+    table = data.rename(columns=str)
+    label = columns.pick_label(table, label_column, origin) if labelled else None
+    if not text_column and usual_columns and all(columns.find(table, name) for name in usual_columns):
+        text_column = usual_columns
+    texts = columns.pick_texts(table, text_column, label, origin)
+    labels = None
+    if label and label not in texts and table[label].notna().any():
+        labels = table[label].to_numpy(object, na_value=None)
+    return Rows(text_rows(*(table[name] for name in texts)).inputs, labels, origin, tuple(texts))
+
+
+def _holds_text(values: Any) -> bool:
+    return isinstance(values, Iterable) and isinstance(next(iter(values), None), str)
+
+
+def _from_objects(data: Any) -> Rows:
+    if not isinstance(data, Iterable):
+        raise InputError(
+            f"Data must be a path, texts, a data frame, arrays or a loader; got {type(data).__name__}."
+        )
+    if isinstance(data, Mapping) or (hasattr(data, "shape") and not _holds_text(data)):
+        return _from_batches([data])
+    items = list(data)
+    if not items or isinstance(items[0], str):
+        return text_rows(items)
+    if _holds_text(items[0]) and not isinstance(items[0], Mapping):
+        if odd := [index for index, item in enumerate(items) if len(item) != 2 or isinstance(item, str)]:
+            raise InputError(f"Each pair must hold two texts; row {odd[0]} doesn't.")
+        return text_rows(*zip(*items, strict=True))
+    # A list holds examples; anything else that can be iterated is a loader, and yields batches.
+    return _from_batches([np.stack([_array(item) for item in items])] if isinstance(data, list) else items)
+
+
+def _from_batches(batches: list[Any]) -> Rows:
+    """Each batch is an array, a dict of them, or (inputs, labels)."""
+    named = []
+    for batch in batches:
+        inputs, *rest = batch if isinstance(batch, tuple | list) else (batch,)
+        parts = dict(inputs) if isinstance(inputs, Mapping) else {UNNAMED: inputs}
+        named.append(parts | {"labels": rest[-1]} if rest else parts)
+    joined = {name: _join([_array(batch[name]) for batch in named], name, named[0]) for name in named[0]}
+    labels = joined.pop("labels", joined.pop("label", None))
+    if len({len(values) for values in joined.values()}) != 1:
+        raise InputError(f"All inputs need the same number of rows; got {[len(v) for v in joined.values()]}.")
+    for name, values in joined.items():
+        if values.dtype.kind not in "biuf":
+            raise InputError(f"Input {name!r} must hold numbers; got {values.dtype}.")
+        if (bad := np.argwhere(~np.isfinite(values))).size:
+            raise InputError(f"Row {bad[0][0]} of the data holds NaN or infinity. Repair or remove it.")
+    return Rows(joined, labels)
+
+
+def _array(values: Any) -> NDArray[Any]:
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() else values
+    array = np.asarray(values)
+    return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+
+
+def _join(parts: list[NDArray[Any]], name: str, batch: Mapping[str, Any]) -> NDArray[Any]:
+    if len({part.shape[1:] for part in parts}) > 1:
+        if "attention_mask" not in batch or parts[0].ndim != 2:
+            raise InputError(
+                f"Batches of input {name!r} differ in shape, and have no attention_mask to pad by."
+            )
+        longest = max(part.shape[1] for part in parts)
+        parts = [np.pad(part, ((0, 0), (0, longest - part.shape[1]))) for part in parts]
+    return np.concatenate(parts)

@@ -1,0 +1,107 @@
+"""Splitting rows into training, steering and checking, with near-duplicates kept on one side."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paring.data.rows import Rows
+from paring.errors import InputError
+
+FEWEST_DATA_ROWS = 50
+FEWEST_CHECK_ROWS = 20
+_MOST_CHECK_ROWS = 2000
+_MOST_STEERING_ROWS = 1000
+# Hours of training see less text than this, so of a larger file a random sample serves as well.
+_MOST_CHARACTERS = 20_000_000
+# Words, and single characters of the scripts that don't separate words.
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+")
+
+
+@dataclass(frozen=True)
+class Split:
+    train: Rows
+    steer: Rows  # tells the search how far it has gone
+    check: Rows  # gives the verdict, and takes no part in anything else
+
+
+def split_rows(data: Rows, evaluation: Rows | None, generator: np.random.Generator) -> Split:
+    if evaluation is not None and len(evaluation) < FEWEST_CHECK_ROWS:
+        raise InputError(
+            f"The check needs at least {FEWEST_CHECK_ROWS} rows; {evaluation.origin} has {len(evaluation)}."
+        )
+    data = _sample(data, generator)
+    given = [] if evaluation is None else _keys(evaluation)
+    family, free = _families(_keys(data), given)
+    if (distinct := len(np.unique(family[free]))) < FEWEST_DATA_ROWS:
+        besides = f" that aren't also in {evaluation.origin}" if evaluation else ""
+        raise InputError(
+            f"Too few rows: at least {FEWEST_DATA_ROWS} clearly different ones are needed, and {data.origin} has "
+            f"{distinct}{besides}. They need no labels."
+        )
+
+    def hold_out(eligible: NDArray[np.bool_], share: float, most: int) -> Rows:
+        """Whole families leave the training rows, and the longest row of each stands for it."""
+        drawn = family[generator.permutation(np.flatnonzero(free & eligible))]
+        heads = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
+        heads = heads[: min(most, round(share * max(distinct, 4 * FEWEST_CHECK_ROWS)))]
+        free[np.isin(family, heads)] = False
+        return data.take(heads)
+
+    anywhere = np.ones(len(data), bool)
+    if evaluation is None:
+        labelled = anywhere if data.labels is None else np.array([label is not None for label in data.labels])
+        enough = len(np.unique(family[labelled[family]])) >= FEWEST_CHECK_ROWS
+        evaluation = hold_out(labelled[family] if enough else anywhere, 0.25, _MOST_CHECK_ROWS)
+    steer = hold_out(anywhere, 0.15, _MOST_STEERING_ROWS)
+    return Split(data.take(free), steer, evaluation)
+
+
+def _sample(rows: Rows, generator: np.random.Generator) -> Rows:
+    if not rows.is_text:
+        return rows
+    order = generator.permutation(len(rows))
+    sizes = sum(np.fromiter(map(len, column), int) for column in rows.inputs.values())
+    fits = np.cumsum(np.minimum(sizes, 20_000)[order]) <= _MOST_CHARACTERS  # type: ignore[index]
+    return rows.take(np.sort(order[fits]))
+
+
+def _keys(rows: Rows) -> list[set[int]]:
+    """Each row's runs of three words, hashed. A shorter text, or an array, is one key as a whole."""
+    if not rows.is_text:
+        return [
+            {hash(tuple(part.tobytes() for part in row))} for row in zip(*rows.inputs.values(), strict=True)
+        ]
+    keys = []
+    for row in zip(*rows.inputs.values(), strict=True):
+        words = _WORD.findall(" ".join(text[:20_000] for text in row).casefold())
+        keys.append(set(map(hash, zip(words, words[1:], words[2:], strict=False))) or {hash(tuple(words))})
+    return keys
+
+
+def _families(keys: list[set[int]], given: list[set[int]]) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    """For each row, the longest row of its family; and whether it is clear of all the `given` rows.
+
+    A row joins the family of a longer one that holds at least half of its runs of words. Runs found in
+    many rows are boilerplate, and tie no rows together.
+    """
+    rows = keys + given
+    counts = Counter(key for row in rows for key in row)
+    common = min(50, 5 + len(rows) // 200)
+    family = np.arange(len(rows))
+    owners: dict[int, list[int]] = {}
+    twins: dict[int, int] = {}
+    for index in sorted(range(len(rows)), key=lambda index: -len(rows[index])):
+        row = rows[index]
+        telling = [key for key in row if counts[key] <= common]
+        votes = Counter(owner for key in telling for owner in owners.get(key, ()))
+        closest, shared = min(votes.items(), key=lambda vote: (-vote[1], vote[0]), default=(index, 0))
+        family[index] = twins.setdefault(hash(frozenset(row)), closest if 2 * shared >= len(row) else index)
+        if family[index] == index:
+            for key in telling:
+                owners.setdefault(key, []).append(index)
+    own = family[: len(keys)]
+    free = ~np.isin(own, family[len(keys) :])
+    return np.where(free, own, np.arange(len(keys))), free

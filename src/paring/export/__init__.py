@@ -1,0 +1,1 @@
+"""A network to ONNX, and the output folder."""

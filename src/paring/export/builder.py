@@ -1,0 +1,48 @@
+"""A short way to write ONNX nodes."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from torch import Tensor
+
+RUNTIME_DOMAIN = "com.microsoft"
+OPSETS = {"": 21, RUNTIME_DOMAIN: 1}
+
+
+class Builder:
+    """Adds nodes to a graph. Inputs may be values, or tensors and arrays, which become initializers."""
+
+    def __init__(self, graph: ir.Graph, prefix: str, before: ir.Node | None = None) -> None:
+        self._graph = graph
+        self._prefix = prefix
+        self._before = before
+        self._count = 0
+
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        return self.node(kind, *inputs, **attributes).outputs[0]
+
+    def node(self, kind: str, *inputs: Any, domain: str = "", outputs: int = 1, **attributes: Any) -> ir.Node:
+        values = [
+            item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs
+        ]
+        node = ir.node(kind, values, attributes, domain=domain, num_outputs=outputs, name=self._name(kind))
+        for output in node.outputs:
+            output.name = self._name(kind.lower())
+        if self._before is None:
+            self._graph.append(node)
+        else:
+            self._graph.insert_before(self._before, node)
+        return node
+
+    def constant(self, content: Any) -> ir.Value:
+        if isinstance(content, Tensor):
+            content = content.detach().cpu().numpy()
+        tensor = ir.tensor(np.asarray(content, order="C"), name=self._name("constant"))
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        self._graph.register_initializer(value)
+        return value
+
+    def _name(self, kind: str) -> str:
+        self._count += 1
+        return f"{self._prefix}/{kind}_{self._count}"

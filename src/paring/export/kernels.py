@@ -1,0 +1,161 @@
+"""Each of Paring's modules as ONNX Runtime operators."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from paring.export.builder import RUNTIME_DOMAIN, Builder
+from paring.graph.layers import IntegerLinear, IntegerTable, Linear, Table
+from paring.graph.stack import Heads, Neurons, Stack, Sublayer
+
+_MASKED_SCORE = np.float32(-1e30)
+
+
+@torch.no_grad()
+def emit(build: Builder, part: nn.Module, inputs: list[ir.Value]) -> ir.Value:
+    match part:
+        case Stack():
+            return _stack(build, part, *inputs)
+        case Linear():
+            return _product(build, part, _encode(build, part, inputs[0]))
+        case Table():
+            return build.op("Gather", part.weight, inputs[0])
+        case IntegerTable():
+            return _integer_table(build, part, inputs[0])
+    raise TypeError(f"{type(part).__name__} has no ONNX form.")
+
+
+def _integer_table(build: Builder, table: IntegerTable, ids: ir.Value) -> ir.Value:
+    codes = table.codes.cpu().numpy()
+    if table.bits == 4:
+        # The runtime widens this once, on loading. That is much faster than unpacking at each lookup.
+        stored = build.op("Cast", codes.astype(ir.DataType.INT4.numpy()), to=ir.DataType.INT8)
+    else:
+        stored = build.constant(codes)
+    found = build.op("DequantizeLinear", build.op("Gather", stored, ids), np.float32(1))
+    return build.op("Add", build.op("Mul", found, build.op("Gather", table.scale, ids)), table.mean)
+
+
+def _encode(build: Builder, linear: Linear, values: ir.Value) -> ir.Value:
+    """Float activations as the product takes them."""
+    if not isinstance(linear, IntegerLinear):
+        return values
+    if linear.smoothing is not None:
+        values = build.op("Mul", values, linear.smoothing)
+    return build.op("QuantizeLinear", values, linear.input_scale(), linear.zero_point().to(torch.uint8))
+
+
+def _product(build: Builder, linear: Linear, encoded: ir.Value, outputs: slice = slice(None)) -> ir.Value:
+    """The product's `outputs`, in float."""
+    if not isinstance(linear, IntegerLinear):
+        return build.op("Add", build.op("MatMul", encoded, linear.weight[outputs].T), linear.bias[outputs])
+    return build.op(
+        "MatMulIntegerToFloat",
+        encoded,
+        linear.weight_codes()[outputs].T.to(torch.int8),
+        linear.input_scale(),
+        linear.weight_scale()[outputs],
+        linear.zero_point().to(torch.uint8),
+        None,
+        linear.bias[outputs],
+        domain=RUNTIME_DOMAIN,
+    )
+
+
+@dataclass(frozen=True)
+class _Packing:
+    """As `paring.graph.stack.Packing`, with the mask as a term (rows, 1, 1, length) to add to scores."""
+
+    tokens: ir.Value
+    slots: ir.Value
+    first: ir.Value
+    score_mask: ir.Value
+
+
+def _packing(build: Builder, stack: Stack, padded: ir.Value, mask: ir.Value | None) -> _Packing:
+    shape = build.op("Shape", padded, end=2)
+    real = build.op("Expand", True, shape) if mask is None else build.op("Cast", mask, to=ir.DataType.BOOL)
+    real = build.op("Reshape", build.op("Not", real) if stack.mask_marks_padding else real, [-1])
+    counts = build.op("CumSum", build.op("Cast", real, to=ir.DataType.INT64), 0)
+    slots = build.op("Reshape", build.op("Sub", counts, 1), shape)
+    score_mask = build.op("Reshape", build.op("Where", real, np.float32(0), _MASKED_SCORE), shape)
+    return _Packing(
+        tokens=build.op("Reshape", build.op("NonZero", real), [-1]),
+        slots=slots,
+        first=build.op("Gather", slots, 0, axis=1),
+        score_mask=build.op("Unsqueeze", score_mask, [1, 2]),
+    )
+
+
+def _stack(build: Builder, stack: Stack, padded: ir.Value, mask: ir.Value | None = None) -> ir.Value:
+    packing = _packing(build, stack, padded, mask)
+    stream = _pack(build, padded, stack.sublayers[0].width, packing)
+    for index, layer in enumerate(stack.sublayers):
+        stream = _sublayer(build, layer, stream, packing, narrow=index == stack.narrows_at)
+    if stack.narrows_at < len(stack.layers):
+        return build.op("Unsqueeze", stream, [1])
+    return build.op("Gather", stream, packing.slots)
+
+
+def _pack(build: Builder, padded: ir.Value, width: int, packing: _Packing) -> ir.Value:
+    return build.op("Gather", build.op("Reshape", padded, [-1, width]), packing.tokens)
+
+
+def _sublayer(build: Builder, layer: Sublayer, stream: ir.Value, packing: _Packing, narrow: bool) -> ir.Value:
+    if layer.units:
+        encoded = _encode(build, layer.expand, _norm(build, layer.norm_before, stream))
+        if isinstance(layer.mixer, Heads):
+            mixed = _attention(build, layer, layer.mixer, encoded, packing, narrow)
+        else:
+            mixed = _activation(build, layer.mixer, _product(build, layer.expand, encoded))
+        branch = _product(build, layer.project, _encode(build, layer.project, mixed))
+    else:
+        branch = build.constant(layer.project.bias)
+    if narrow:
+        stream = build.op("Gather", stream, packing.first)
+    return _norm(build, layer.norm_after, build.op("Add", stream, branch))
+
+
+def _norm(build: Builder, norm: nn.LayerNorm | None, values: ir.Value) -> ir.Value:
+    if norm is None:
+        return values
+    return build.op("LayerNormalization", values, norm.weight, norm.bias, epsilon=norm.eps)
+
+
+def _activation(build: Builder, neurons: Neurons, values: ir.Value) -> ir.Value:
+    match neurons.activation:
+        case "relu":
+            return build.op("Relu", values)
+        case "silu":
+            return build.op("Mul", values, build.op("Sigmoid", values))
+        case name:
+            return build.op("Gelu", values, approximate="tanh" if name == "gelu_tanh" else "none")
+
+
+def _attention(
+    build: Builder, layer: Sublayer, heads: Heads, encoded: ir.Value, packing: _Packing, narrow: bool
+) -> ir.Value:
+    inner = layer.units * heads.size
+
+    def by_head(encoded: ir.Value, parts: range, places: ir.Value) -> list[ir.Value]:
+        """Some of queries, keys and values, each (rows, heads, length, size)."""
+        projected = _product(build, layer.expand, encoded, slice(parts.start * inner, parts.stop * inner))
+        padded = build.op("Gather", build.op("Reshape", projected, [0, -1, heads.size]), places)
+        turned = build.op("Transpose", padded, perm=[0, 2, 1, 3])
+        return list(build.node("Split", turned, outputs=len(parts), num_outputs=len(parts), axis=1).outputs)
+
+    if narrow:
+        query = _product(build, layer.expand, build.op("Gather", encoded, packing.first), slice(inner))
+        query = build.op("Reshape", query, [0, -1, 1, heads.size])
+        key, value = by_head(encoded, range(1, 3), packing.slots)
+    else:
+        query, key, value = by_head(encoded, range(3), packing.slots)
+    scores = build.op("FusedMatMul", query, key, domain=RUNTIME_DOMAIN, transB=1, alpha=heads.scale)
+    weights = build.op("Softmax", build.op("Add", scores, packing.score_mask), axis=-1)
+    context = build.op("MatMul", weights, value)
+    if narrow:
+        return build.op("Reshape", context, [-1, inner])
+    return _pack(build, build.op("Transpose", context, perm=[0, 2, 1, 3]), inner, packing)

@@ -1,0 +1,111 @@
+"""Writing ONNX files.
+
+torch's exporter takes seconds, so it runs once, on a skeleton with a stand-in for each of Paring's
+modules. Every candidate then only fills the stand-ins in.
+"""
+
+import copy
+import logging
+import warnings
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+
+from paring.errors import InputError, first_line
+from paring.export.builder import OPSETS, Builder
+from paring.export.kernels import emit
+from paring.graph.capture import Batch, export_program
+from paring.graph.layers import Linear, Table
+from paring.graph.network import Network
+from paring.graph.stack import Stack
+
+# A protocol buffer holds at most 2 GB. Past this, the weights go in a file beside the model.
+EXTERNAL_DATA_BYTES = 1_900_000_000
+_STAND_IN = "paring"
+
+
+class _StandIn(nn.Module):
+    def __init__(self, name: str, part: nn.Module) -> None:
+        super().__init__()
+        self.name = name
+        self.__dict__["part"] = part  # not a child, so that its weights stay out of the skeleton
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        part, shape = self.__dict__["part"], list(inputs[0].shape)
+        if isinstance(part, Table):
+            shape.append(part.weight.shape[1])
+        elif isinstance(part, Linear):
+            shape[-1] = len(part.weight)
+        elif isinstance(part, Stack) and part.narrows_at < len(part.layers):
+            shape[1] = 1
+        return torch.onnx.ops.symbolic(
+            f"{_STAND_IN}::Part", inputs, {"name": self.name}, dtype=torch.float32, shape=shape, version=1
+        )
+
+
+class Exporter:
+    """Writes any pruned or quantized descendant of one float network."""
+
+    def __init__(self, network: Network, example: Batch, output_name: str) -> None:
+        skeleton = fx.GraphModule(network.body, copy.deepcopy(network.body.graph))
+        for node in skeleton.graph.find_nodes(op="call_module"):
+            setattr(skeleton, node.target, _StandIn(node.target, network.body.get_submodule(node.target)))
+        self._skeleton = ir.to_proto(convert(export_program(skeleton, example), list(example), output_name))
+
+    def write(self, network: Network, path: Path) -> Path:
+        model = ir.serde.deserialize_model(self._skeleton)
+        for index, node in enumerate(list(model.graph)):
+            if node.domain == _STAND_IN:
+                name = node.attributes["name"].as_string()
+                build = Builder(model.graph, f"{index}_{name}", before=node)
+                inputs = [value for value in node.inputs if value is not None]
+                result = emit(build, network.body.get_submodule(name), inputs)
+                (old,) = node.outputs
+                result.name, result.type, result.shape = old.name, old.type, old.shape
+                old.replace_all_uses_with(result, replace_graph_outputs=True)
+                model.graph.remove(node, safe=True)
+        model.opset_imports.pop(_STAND_IN, None)
+        model.opset_imports.update(OPSETS)
+        passes.RemoveUnusedNodesPass()(model)
+        passes.DeduplicateHashedInitializersPass()(model)
+        return save(model, path)
+
+
+def convert(program: ExportedProgram, input_names: list[str], output_name: str) -> ir.Model:
+    """A captured program in standard ONNX operators, as torch exports it."""
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of every optional package it lacks
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            converted = torch.onnx.export(
+                program,
+                input_names=input_names,
+                output_names=[output_name],
+                opset_version=OPSETS[""],
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = first_line(error.__cause__ or error)
+        raise InputError(f"The model has no ONNX form: {cause} Replace that operation.") from error
+    assert converted is not None
+    model = converted.model
+    passes.ClearMetadataAndDocStringPass()(model)  # it holds paths of this machine
+    for value in model.graph.inputs:
+        assert value.shape is not None
+        named = zip(value.shape, ("batch", "length"), strict=False)
+        value.shape = ir.Shape(
+            [*(size if isinstance(size, int) else name for size, name in named), *value.shape[2:]]
+        )
+    return model
+
+
+def save(model: ir.Model, path: Path) -> Path:
+    weights = sum(
+        value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ir.save(model, path, external_data=f"{path.name}.data" if weights > EXTERNAL_DATA_BYTES else None)
+    return path

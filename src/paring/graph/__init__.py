@@ -1,0 +1,1 @@
+"""Capturing a model, and finding its structure from the data flow."""

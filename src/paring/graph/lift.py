@@ -1,0 +1,105 @@
+"""Replacing the understood stretches of a captured graph by Paring's modules."""
+
+import copy
+import re
+from collections.abc import Collection
+
+from torch import Tensor, fx, nn
+
+from paring.graph.layers import Table
+from paring.graph.network import Network
+from paring.graph.residuals import Found, find_sublayers, is_constant, is_linear, read_linear, weight_origins
+from paring.graph.stack import Stack
+from paring.graph.trace import Trace, argument, data_users, operator
+
+
+def lift(flat: fx.GraphModule, example: dict[str, Tensor], only: Collection[str] | None = None) -> Network:
+    """A network with products, tables and runs of sublayers as modules. `only` limits those by name."""
+    body = fx.GraphModule(flat, copy.deepcopy(flat.graph))
+    trace = Trace(body, example.values())
+    found, refused = find_sublayers(body.graph, trace)
+    found = [item for item in found if only is None or item.sublayer.name in only]
+    untouched = [f"{weight_origins(node)[0].meta['name']} is not pruned: {why}." for node, why in refused]
+    for chain in reversed(_chains(found)):
+        _lift_stack(body, chain)
+    _drop_unused(body.graph)
+    for node in list(body.graph.nodes):
+        _lift_product_or_table(body, trace, node)
+    _drop_unused(body.graph)
+    left = {
+        node.meta["name"]
+        for node in body.graph.nodes
+        if node.op == "get_attr" and trace[node].is_floating_point() and trace[node].ndim > 1
+    }
+    untouched += [f"{name} stays in float: it is not in a plain product or lookup." for name in sorted(left)]
+    # A new module takes over only what the graph still reads.
+    return Network(fx.GraphModule(body, body.graph), list(example), list(dict.fromkeys(untouched)))
+
+
+def _drop_unused(graph: fx.Graph) -> None:
+    # torch would keep unused attention, which it takes to be random.
+    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+
+
+def _chains(found: list[Found]) -> list[list[Found]]:
+    """Runs in which each sublayer feeds only the next, under one mask."""
+    chains: list[list[Found]] = []
+    for item in found:
+        if chains and _continues(chains[-1], item):
+            chains[-1].append(item)
+        else:
+            chains.append([item])
+    return chains
+
+
+def _continues(chain: list[Found], item: Found) -> bool:
+    masks = {link.mask for link in [*chain, item] if link.sublayer.attends}
+    return chain[-1].end is item.start and set(data_users(item.start)) <= item.nodes and len(masks) <= 1
+
+
+def _lift_stack(body: fx.GraphModule, chain: list[Found]) -> None:
+    mask = next((link.mask for link in chain if link.mask), None)
+    stack = Stack(
+        [link.sublayer for link in chain],
+        first_only=_reads_first_token_only(chain[-1].end),
+        mask_marks_padding=bool(mask and mask.marks_padding),
+    )
+    inputs = (chain[0].start, mask.node) if mask else (chain[0].start,)
+    _replace(body, chain[-1].end, f"stack_{chain[0].sublayer.name}", stack, inputs)
+
+
+def _reads_first_token_only(node: fx.Node) -> bool:
+    """Whether all that follows this (rows, length, width) value ends up taking `[:, 0]` of it."""
+
+    def narrows(user: fx.Node) -> bool:
+        name = operator(user)
+        if name == "select":
+            return (argument(user, "dim"), argument(user, "index")) == (1, 0)
+        tokenwise = name in ("layer_norm", "linear") or (name == "slice" and argument(user, "dim") != 1)
+        return tokenwise and _reads_first_token_only(user)
+
+    return all(map(narrows, node.users))
+
+
+def _lift_product_or_table(body: fx.GraphModule, trace: Trace, node: fx.Node) -> None:
+    part: nn.Module
+    if is_linear(node):
+        part, source = read_linear(trace, node), argument(node, "input")
+    elif operator(node) == "embedding" and is_constant(argument(node, "weight")):
+        part, source = Table(trace[argument(node, "weight")]), argument(node, "indices")
+    else:
+        return
+    if origins := weight_origins(node):
+        # Parts are named after their weights, so a layer that runs twice stays one part.
+        weight = argument(node, "weight")
+        name = f"{type(part).__name__.lower()}_{origins[0].meta['name']}"
+        _replace(body, node, name if weight.op == "get_attr" else f"{name}_{weight.name}", part, (source,))
+
+
+def _replace(
+    body: fx.GraphModule, node: fx.Node, name: str, part: nn.Module, inputs: tuple[fx.Node, ...]
+) -> None:
+    name = re.sub(r"\W", "_", name)
+    body.add_submodule(name, part)
+    with body.graph.inserting_after(node):
+        node.replace_all_uses_with(body.graph.call_module(name, inputs))

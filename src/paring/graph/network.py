@@ -1,0 +1,65 @@
+"""A captured model: the one object that is pruned, quantized, trained and exported."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx, nn
+
+from paring.graph.layers import IntegerLinear, IntegerTable
+from paring.graph.stack import Stack, Sublayer
+
+_Part = TypeVar("_Part", bound=nn.Module)
+
+
+class Network(nn.Module):
+    """A graph of ATen operators, in which the parts that Paring understands are modules.
+
+    Only those parts ever change. `untouched` says, a line each, what was left as it is.
+    """
+
+    def __init__(self, body: fx.GraphModule, input_names: list[str], untouched: list[str]) -> None:
+        super().__init__()
+        self.body = body
+        self.input_names = input_names
+        self.untouched = untouched
+
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
+        return self.body(*inputs, *(named[name] for name in self.input_names[len(inputs) :]))
+
+    def find(self, kind: type[_Part]) -> dict[str, _Part]:
+        """Every part of this kind, by its path."""
+        return {path: part for path, part in self.named_modules() if isinstance(part, kind)}
+
+    def sublayers(self) -> Iterator[tuple[Sublayer, bool]]:
+        """Each sublayer, and whether its output is for first tokens only."""
+        for stack in self.find(Stack).values():
+            for index, layer in enumerate(stack.sublayers):
+                yield layer, index >= stack.narrows_at
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.state_dict().values()), torch.empty(0)).device
+
+    def copy(self) -> "Network":
+        """A copy with weights of its own. Buffers never change in place, so they are shared."""
+        return copy.deepcopy(self, {id(buffer): buffer for buffer in self.buffers()})
+
+    def to_float(self) -> "Network":
+        """A copy in which each integer part is the float one with the same values."""
+        network = self.copy()
+        for path, part in {**network.find(IntegerLinear), **network.find(IntegerTable)}.items():
+            network.set_submodule(path, part.to_float())
+        return network
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "Network":
+        """Follow `to()` and its kin in the graph too, where operators that make tensors name a device."""
+        super()._apply(fn, recurse)
+        device = self.device
+        for node in self.body.graph.nodes:
+            node.args, node.kwargs = fx.node.map_aggregate(
+                (node.args, node.kwargs), lambda value: device if isinstance(value, torch.device) else value
+            )
+        self.body.recompile()
+        return self

@@ -1,0 +1,1 @@
+"""`compress`: making candidates, and choosing among them on the exported file."""

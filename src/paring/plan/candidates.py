@@ -1,0 +1,143 @@
+"""Making and exporting the candidates, from the mildest to the deepest."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from paring.distill.run import cost_of, distill
+from paring.graph.capture import Batch
+from paring.graph.network import Network
+from paring.plan import describe
+from paring.plan.checking import Candidate
+from paring.plan.job import Job
+from paring.plan.ladder import AIM_WITH_LABELS, AIM_WITHOUT_LABELS, Ladder, Rung
+from paring.plan.latency import PriceList
+from paring.plan.original import Original
+from paring.plan.steering import Steering
+from paring.quantize.calibrate import quantize_products, quantize_tables
+from paring.quantize.retrain import retrain
+from paring.runtime.manifest import MODEL_FILE
+from paring.runtime.timing import serving_feeds
+from paring.train.lessons import Lessons, shuffled_batches
+from paring.train.loop import Period, Progress
+from paring.train.teacher import Teacher
+
+_SAMPLE_ROWS = 256
+_SAMPLE_BATCHES = 6
+_STEERING_SHARE = 0.01  # of the time, for one pass of the teacher over the steering rows
+_RETRAINING_SHARE = 0.04
+# 4-bit tables are used if they alone leave the outputs this close, on a scale where a blind guess is 1.
+_TABLE_DIVERGENCE = 0.02
+
+
+class Workshop:
+    def __init__(
+        self, job: Job, original: Original, device: torch.device, folder: Path, progress: Progress
+    ) -> None:
+        self._job = job
+        self._original = original
+        self._float = original.network.copy().to(device)
+        self._folders: Iterator[Path] = (folder / f"candidate-{number}" for number in count())
+        self._progress = progress
+        self.notes: list[str] = []
+        generator = np.random.default_rng(job.options.seed)
+        rows = job.train.take(generator.permutation(len(job.train))[:_SAMPLE_ROWS])
+        self._sample: list[Batch] = shuffled_batches(rows, job.encoder, generator, device)[:_SAMPLE_BATCHES]
+        self._teacher = Teacher(self._float, job.task, self._sample)
+        self._steering = Steering(job, self._teacher, job.options.seconds * _STEERING_SHARE)
+
+    def exact(self) -> Candidate:
+        """Only the savings that change no answer."""
+        return self._export("float, exact savings", self._float)
+
+    def candidates(self, period: Period) -> list[Candidate]:
+        job = self._job
+        self._progress("Quantizing the whole model")
+        started = time.monotonic()
+        whole = self._float.copy()
+        quantize_tables(whole, 8)
+        quantize_products(whole, self._sample)
+        made = [self._export("int8", whole)]
+        finishing = time.monotonic() - started
+        retraining = job.options.seconds * _RETRAINING_SHARE
+
+        with closing(Lessons(self._teacher, job.train, job.encoder, job.options.seed)) as lessons:
+            # The pruned candidates together are about as much work to finish as the whole model was.
+            rungs = self._distill(lessons, Period.lasting(period.left() - finishing - retraining))
+            for index, rung in enumerate(rungs):
+                self._progress("Quantizing the pruned models")
+                quantize_products(rung.network, self._sample)
+                share = Period.lasting(
+                    min(retraining, period.left() - finishing * rung.cost) / (len(rungs) - index)
+                )
+                network = self._retrain(rung.network, lessons, share)
+                made.append(
+                    self._export(f"int8, layers cut to {rung.cost:.0%}", network, network is not rung.network)
+                )
+            if (
+                not rungs
+                and (network := self._retrain(whole, lessons, Period.lasting(min(retraining, period.left()))))
+                is not whole
+            ):
+                made = [self._export("int8", network, retrained=True)]
+        return made
+
+    def _retrain(self, network: Network, lessons: Lessons, period: Period) -> Network:
+        if period.left() < 20 * self._teacher.seconds_per_batch:
+            return network
+        return retrain(
+            network, lessons, error=self._steering.divergence, period=period, progress=self._progress
+        )
+
+    def _distill(self, lessons: Lessons, period: Period) -> list[Rung]:
+        job = self._job
+        if not any(layer.units for layer, _ in self._float.sublayers()):
+            self.notes.append("Nothing was pruned: no residual attention or feed-forward layer was found.")
+            return []
+        if period.left() < 150 * self._teacher.seconds_per_batch:
+            self.notes.append("Nothing was pruned: --time left no room for training. Allow more.")
+            return []
+        self._progress("Measuring what each head and neuron costs")
+        prices = PriceList(self._float, self._typical_mask(), job.options.serve_threads, next(self._folders))
+        student = self._student()
+        aim = AIM_WITHOUT_LABELS if job.labels is None else AIM_WITH_LABELS
+        ladder = Ladder(
+            student, lambda: self._steering.strain(student), lambda: cost_of(student, prices), aim
+        )
+        distill(
+            student,
+            lessons,
+            pricing=prices,
+            keep=ladder.keep,
+            period=period,
+            seed=job.options.seed,
+            progress=self._progress,
+        )
+        return ladder.rungs()
+
+    def _student(self) -> Network:
+        """Tables are rounded before training, so that the layers learn to live with it."""
+        student = self._float.copy()
+        quantize_tables(student, 4)
+        if self._steering.divergence(student) > _TABLE_DIVERGENCE:
+            student = self._float.copy()
+            quantize_tables(student, 8)
+        return student
+
+    def _typical_mask(self) -> np.ndarray:
+        """The real tokens of the serving batch that has the median number of them."""
+        feeds = serving_feeds(self._job.encoder, self._steering.rows, self._job.options.batch_size)
+        shapes = (next(iter(feed.values())).shape[:2] for feed in feeds)
+        masks = [
+            feed.get("attention_mask", np.ones(shape)) != 0 for feed, shape in zip(feeds, shapes, strict=True)
+        ]
+        return sorted(masks, key=np.sum)[len(masks) // 2]
+
+    def _export(self, name: str, network: Network, retrained: bool = False) -> Candidate:
+        file = self._original.exporter.write(network, next(self._folders) / MODEL_FILE)
+        return Candidate(name, network, file, describe.steps(self._float, network, retrained=retrained))

@@ -1,0 +1,97 @@
+"""The quality and speed of an output folder on this machine."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paring.data.rows import Rows, read_rows
+from paring.errors import InputError
+from paring.options import Options
+from paring.plan.verdict import Judge, with_labels
+from paring.report.measurements import Evaluation, Measured, describe_machine
+from paring.runtime.encoding import run_rows
+from paring.runtime.manifest import MODEL_FILE
+from paring.runtime.predictor import Predictor, load
+from paring.runtime.session import Session, file_megabytes
+from paring.runtime.timing import time_serving
+
+if TYPE_CHECKING:
+    from paring.source.opening import Model
+
+_TIMING_SECONDS = 2.0
+
+
+def evaluate(
+    folder: str | os.PathLike[str],
+    data: Any,
+    *,
+    against: "Model | None" = None,
+    metric: Any = Options.metric,
+    batch_size: int = Options.batch_size,
+    serve_threads: int | None = Options.serve_threads,
+    text_column: str | Sequence[str] | None = Options.text_column,
+    label_column: str | None = Options.label_column,
+) -> Evaluation:
+    """Quality needs labels, or a model to compare `against`. Only the latter imports torch."""
+    Options(batch_size=batch_size, serve_threads=serve_threads)
+    predictor = load(folder, threads=serve_threads)
+    task, encoder = predictor.task, predictor.encoder
+    rows = read_rows(
+        data,
+        text_column=text_column,
+        label_column=label_column,
+        usual_columns=predictor.manifest.text_columns,
+    )
+    rows, labels = (rows, None) if metric == task.likeness().name else with_labels(rows, task)
+    if len(rows) < 2:
+        raise InputError(f"Evaluating needs at least 2 rows; {rows.origin} has {len(rows)}.")
+    measure = task.choose_metric(metric, labelled=labels is not None)
+    with tempfile.TemporaryDirectory(prefix="paring-") as scratch:
+        files = {"compressed": Path(folder) / MODEL_FILE}
+        quality = score = None
+        if against is not None:
+            files["original"] = _export(against, predictor, rows, Path(scratch))
+            wanted = run_rows(Session(files["original"], serve_threads), encoder, rows)
+            outputs = run_rows(predictor.session, encoder, rows)
+            promised = predictor.manifest.report["quality"]
+            floor = promised["floor"] if promised["metric"] == measure.name else measure.floor
+            quality = Judge(task, measure, floor, wanted, labels)(outputs)
+            score = quality.compressed
+        elif labels is not None:
+            score = 100 * measure.scorer(run_rows(predictor.session, encoder, rows), labels)(
+                np.arange(len(rows))
+            )
+        del predictor  # its threads would spin on into the timing
+        sessions = {name: Session(file, serve_threads, takes_turns=True) for name, file in files.items()}
+        speeds = time_serving(sessions, encoder, rows, batch_size, _TIMING_SECONDS * len(files))
+        measured = {
+            name: Measured(
+                name, file_megabytes(file), speeds[name], quality if name == "compressed" else None
+            )
+            for name, file in files.items()
+        }
+    name = None if score is None else measure.name
+    return Evaluation(
+        name,
+        score,
+        len(rows),
+        measured["compressed"],
+        measured.get("original"),
+        describe_machine(serve_threads),
+    )
+
+
+def _export(model: "Model", predictor: Predictor, rows: Rows, scratch: Path) -> Path:
+    from paring.plan.original import choose_task, export_original
+    from paring.source.opening import open_source
+
+    source = open_source(model, predictor.task.name)
+    if choose_task(source, predictor.task.name, predictor.encoder, rows) != predictor.task:
+        raise InputError(
+            f"--against must be the model that the folder was made from, {predictor.manifest.source.name}."
+        )
+    return export_original(source, predictor.task, predictor.encoder, rows, scratch).file

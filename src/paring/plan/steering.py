@@ -1,0 +1,52 @@
+"""How far a network has strayed from the original, on rows that aren't trained on or reported."""
+
+import time
+from functools import partial
+
+import numpy as np
+import torch
+
+from paring.graph.network import Network
+from paring.plan.job import Job
+from paring.plan.verdict import Judge
+from paring.runtime.encoding import run_chunks, run_rows
+from paring.tasks.task import Array
+from paring.train.devices import run_network
+from paring.train.teacher import Teacher
+
+_CHUNK_ROWS = 250
+
+
+class Steering:
+    """Uses as many of the job's steering rows as the teacher answers in about `seconds`."""
+
+    def __init__(self, job: Job, teacher: Teacher, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        chunks = []
+        for chunk in run_chunks(partial(run_network, teacher.network), job.encoder, job.steer, _CHUNK_ROWS):
+            chunks.append(chunk)
+            if time.monotonic() > end:
+                break
+        self._wanted = np.concatenate(chunks)
+        self.rows = job.steer.take(slice(len(self._wanted)))
+        self._encoder = job.encoder
+        self._teacher = teacher
+        # Labels would mislead here, since the original may have been trained on these very rows.
+        likeness = job.task.likeness()
+        self._judge = Judge(
+            job.task, likeness, likeness.floor * job.floor / job.metric.floor, self._wanted, None
+        )
+
+    def strain(self, network: Network) -> float:
+        """The likeness lost, as a share of what the job's floor comes to without labels."""
+        outputs = self._outputs(network)
+        if not np.isfinite(outputs).all():
+            return np.inf
+        return self._judge.drop(outputs) / max(self._judge.floor, 1e-9)
+
+    def divergence(self, network: Network) -> float:
+        """A smooth measure, which can tell apart two states that are close."""
+        return float(self._teacher.divergence(*map(torch.from_numpy, (self._outputs(network), self._wanted))))
+
+    def _outputs(self, network: Network) -> Array:
+        return run_rows(partial(run_network, network), self._encoder, self.rows)

@@ -1,0 +1,108 @@
+"""Judging a candidate's outputs against the original's, on the same rows."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import bdtrc
+
+from paring.data.rows import Rows
+from paring.report.measurements import Quality, Verdict
+from paring.tasks.task import Array, Metric, Scorer, Task
+
+_Z = 1.645  # one-sided 95%
+_RESAMPLES = 300
+# A class is harmed if it loses most of its rows, or significantly more than this many times the floor.
+_CLASS_FLOOR_FACTOR = 5
+_LEAST_CLASS_FLOOR = 10.0
+_FEWEST_CLASS_ROWS = 4
+
+
+def margin(standard_error: float, rows: int) -> float:
+    """From a drop in points to its upper bound.
+
+    The added terms, of about one row each, make this follow the exact Poisson limit when few rows differ:
+    with none, it is the familiar 3 / rows.
+    """
+    one_row = 100 / rows
+    return _Z * math.hypot(standard_error, one_row) + 1.35 * one_row
+
+
+def rows_to_prove(drop: float, standard_error: float, rows: int, floor: float) -> int | None:
+    """About how many rows would bring the bound within the floor; None if no sensible number would."""
+    needed = float(rows)
+    while drop + margin(standard_error * math.sqrt(rows / needed), round(needed)) > floor:
+        needed *= 1.05
+        if needed > 1e7:
+            return None
+    return int(float(f"{needed * 1.04:.2g}"))
+
+
+def with_labels(rows: Rows, task: Task) -> tuple[Rows, Array | None]:
+    """The rows that have a label, and those labels. If none has, all the rows."""
+    if rows.labels is None:
+        return rows, None
+    present = np.array([label is not None and str(label).strip() != "" for label in rows.labels])
+    if not present.any():
+        return rows, None
+    labelled = rows if task.empty_label_counts else rows.take(present)
+    assert labelled.labels is not None
+    return labelled, task.read_labels(labelled.labels, rows.origin)
+
+
+@dataclass(frozen=True)
+class Judge:
+    """With `labels` of None, the metric is a likeness to the `original` outputs."""
+
+    task: Task
+    metric: Metric
+    floor: float
+    original: Array
+    labels: Array | None
+
+    def drop(self, outputs: Array) -> float:
+        rows = np.arange(len(outputs))
+        return 100 * (self._before(rows) - self._scorer(outputs)(rows))
+
+    def __call__(self, outputs: Array) -> Quality:
+        count = len(outputs)
+        usable = bool(np.isfinite(outputs).all())
+        after = self._scorer(outputs) if usable else lambda _: 0.0
+        original, compressed = (100 * float(scorer(np.arange(count))) for scorer in (self._before, after))
+        drop = round(original - compressed, 9)
+        generator = np.random.default_rng(0)
+        resamples = (generator.integers(count, size=count) for _ in range(_RESAMPLES))
+        standard_error = 100 * float(np.nanstd([self._before(rows) - after(rows) for rows in resamples]))
+        # The original itself needs no statistics.
+        bound = 0.0 if outputs is self.original else drop + margin(standard_error, count)
+        harmed = self._harmed_classes(outputs)
+        verdict: Verdict = "proven" if bound <= self.floor else "likely"
+        if harmed or not usable or not drop <= self.floor:
+            verdict = "missed"
+        needed = rows_to_prove(drop, standard_error, count, self.floor) if verdict == "likely" else None
+        return Quality(
+            self.metric.name, original, compressed, drop, bound, self.floor, verdict, count, needed, harmed
+        )
+
+    @cached_property
+    def _before(self) -> Scorer:
+        return self._scorer(self.original)
+
+    def _scorer(self, outputs: Array) -> Scorer:
+        return self.metric.scorer(outputs, self.original if self.labels is None else self.labels)
+
+    def _harmed_classes(self, outputs: Array) -> list[str]:
+        labels = self.task.as_labels(self.original) if self.labels is None else self.labels
+        before, after = (self.task.class_hits(given, labels) for given in (self.original, outputs))
+        allowed = max(_LEAST_CLASS_FLOOR, _CLASS_FLOOR_FACTOR * self.floor) / 100
+        harmed = []
+        for name, hits in before.items():
+            right = int(hits.sum())
+            lost = right - int(after[name].sum())
+            if allowed >= 1 or lost <= 0:
+                continue
+            vanishing = right >= _FEWEST_CLASS_ROWS and lost > max(0.5, allowed) * right
+            if vanishing or bdtrc(lost - 1, len(hits), allowed) < 0.05 / len(before):
+                harmed.append(name)
+        return harmed

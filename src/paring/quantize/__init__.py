@@ -1,0 +1,1 @@
+"""Integer weights and activations, retrained without labels."""

@@ -1,0 +1,1 @@
+"""Measurements, and their rendering as a summary and a page."""

@@ -1,0 +1,86 @@
+"""What was measured. All of it comes from exported files in ONNX Runtime."""
+
+import platform
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from typing import Any, Literal
+
+from paring.runtime.timing import Speed
+
+Verdict = Literal["proven", "likely", "missed"]
+
+
+@dataclass(frozen=True)
+class Quality:
+    """A paired comparison with the original, in points."""
+
+    metric: str
+    original: float
+    compressed: float
+    drop: float
+    bound: float  # the one-sided 95% upper bound of the drop
+    floor: float
+    verdict: Verdict
+    rows: int
+    rows_to_prove: int | None  # for "likely": how many rows would prove the same estimate
+    harmed_classes: list[str]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One file. The first of `speeds` is at the batch size asked for; a file that wasn't timed has none."""
+
+    name: str
+    megabytes: float
+    speeds: list[Speed]
+    quality: Quality | None
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    unit: Literal["heads", "neurons"]
+    before: int
+    after: int
+
+
+@dataclass(frozen=True)
+class Report:
+    source: str
+    task: str
+    verdict: Verdict
+    improved: bool  # false if nothing faster held the floor, so that the output is the original in float
+    speedup: float
+    quality: Quality
+    original: Measured
+    compressed: Measured
+    candidates: list[Measured]  # from the mildest to the deepest; those after a miss have no quality
+    steps: list[str]
+    layers: list[Layer]
+    evidence: str
+    notes: list[str]
+    machine: str
+    seconds: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """An output folder on this machine. `metric` and `score` are None if there was nothing to judge by."""
+
+    metric: str | None
+    score: float | None
+    rows: int
+    model: Measured
+    original: Measured | None
+    machine: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def describe_machine(threads: int | None) -> str:
+    count = f"{threads} thread{'s' * (threads != 1)}" if threads else "its default threads"
+    return f"ONNX Runtime {version('onnxruntime')} with {count}, on this {platform.machine()} CPU"

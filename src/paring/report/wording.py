@@ -1,0 +1,69 @@
+"""The sentences and table cells that the terminal and the page share."""
+
+from paring.report.measurements import Measured, Quality, Report
+
+
+def headline(report: Report) -> str:
+    if not report.improved:
+        return "No gain: nothing that holds the floor is faster here. The output is the original, in float."
+    shrink = report.original.megabytes / report.compressed.megabytes
+    size = f"{shrink:.1f}x smaller" if shrink >= 1.05 else f"{report.compressed.megabytes:.1f} MB"
+    return f"{report.verdict.capitalize()}: within the floor, {report.speedup:.1f}x faster and {size}."
+
+
+def explain(quality: Quality) -> str:
+    change = f"{abs(quality.drop):.2f} points {'lower' if quality.drop > 0 else 'higher'}"
+    text = (
+        f"On {quality.rows:,} rows, {quality.metric} is {change if quality.drop else 'unchanged'}; the floor allows "
+        f"a loss of {quality.floor:g}. With 95% confidence the loss is at most {quality.bound:.2f}."
+    )
+    if quality.rows_to_prove:
+        text += f" About {quality.rows_to_prove:,} rows would prove it."
+    if quality.harmed_classes:
+        text += f" These classes lose far more: {', '.join(quality.harmed_classes)}."
+    return text
+
+
+def comparison(model: Measured, original: Measured | None) -> list[list[str]]:
+    """Lines of [what, original, model, change]; without an original, of [what, model]."""
+    lines = []
+
+    def add(what: str, before: float, after: float, digits: int, change: str) -> None:
+        shown = [f"{before:,.{digits}f}", f"{after:,.{digits}f}", change]
+        lines.append([what, *(shown if original else shown[1:2])])
+
+    if quality := model.quality:
+        add(
+            quality.metric.capitalize(), quality.original, quality.compressed, 2, f"{0.0 - quality.drop:+.2f}"
+        )
+    base = original or model
+    for old, new in zip(base.speeds, model.speeds, strict=True):
+        batch = f"Batch {new.batch_size}"
+        add(f"{batch}, median ms", old.median_ms, new.median_ms, 2, f"{old.median_ms / new.median_ms:.1f}x")
+        add(f"{batch}, 95th percentile ms", old.p95_ms, new.p95_ms, 2, f"{old.p95_ms / new.p95_ms:.1f}x")
+        gain = new.rows_per_second / old.rows_per_second
+        add(f"{batch}, rows a second", old.rows_per_second, new.rows_per_second, 0, f"{gain:.1f}x")
+    add("File, MB", base.megabytes, model.megabytes, 1, f"{base.megabytes / model.megabytes:.1f}x")
+    return lines
+
+
+CANDIDATE_COLUMNS = ["Candidate", "Verdict", "Points lost", "95% bound", "Speed-up", "MB"]
+
+
+def candidate_lines(report: Report) -> list[list[str]]:
+    lines = []
+    for item in report.candidates:
+        judged = ["not checked", "", ""]
+        if quality := item.quality:
+            verdict = (
+                f"missed: {', '.join(quality.harmed_classes[:3])}"
+                if quality.harmed_classes
+                else quality.verdict
+            )
+            judged = [verdict, f"{quality.drop:.2f}", f"{quality.bound:.2f}"]
+        speedup = (
+            f"{report.original.speeds[0].median_ms / item.speeds[0].median_ms:.1f}x" if item.speeds else ""
+        )
+        chosen = " (chosen)" if item == report.compressed else ""
+        lines.append([item.name + chosen, *judged, speedup, f"{item.megabytes:.1f}"])
+    return lines

@@ -1,0 +1,1 @@
+"""Loading, predicting and timing. Nothing here imports torch."""

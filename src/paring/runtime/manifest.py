@@ -1,0 +1,83 @@
+"""`paring.json`: what an output folder holds, and how it was made."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from paring.errors import InputError, first_line
+from paring.runtime.encoding import ArrayInput, TextInputs
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "paring.json"
+MODEL_FILE = "model.onnx"
+# Not `model.safetensors`: transformers would open that, and silently fill the gaps with random weights.
+WEIGHTS_FILE = "paring.safetensors"
+
+
+@dataclass(frozen=True)
+class Dense:
+    inputs: int
+    outputs: int
+    tanh: bool
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How token vectors become one sentence vector."""
+
+    modes: list[str]
+    dense: list[Dense]
+    normalize: bool
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The original model. `kind` says how its skeleton is rebuilt; a user's module is never imported."""
+
+    name: str
+    kind: Literal["classifier", "embedder", "module"]
+    revision: str | None = None
+    pooling: Pooling | None = None
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What turns the captured original into the compressed network. Keys are names of its parts."""
+
+    units: dict[str, int]
+    integer_products: list[str]
+    table_bits: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format_version: int = FORMAT_VERSION
+    task: str
+    classes: list[str]
+    inputs: TextInputs | dict[str, ArrayInput]
+    text_columns: list[str]
+    source: Origin
+    edits: Edits
+    files: list[str]
+    report: dict[str, Any]
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST_FILE).write_bytes(TypeAdapter(Manifest).dump_json(self, indent=1))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        raise InputError(f"{folder} is not an output folder of Paring's: it has no {MANIFEST_FILE}.")
+    try:
+        stored = json.loads(path.read_bytes())
+        if (version := stored["format_version"]) <= FORMAT_VERSION:
+            return TypeAdapter(Manifest).validate_python(stored)
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {first_line(error)}. Copy or make the folder again.") from error
+    raise InputError(
+        f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Paring."
+    )

@@ -1,0 +1,32 @@
+"""An ONNX file in ONNX Runtime."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+Feed = dict[str, NDArray[Any]]
+
+
+class Session:
+    """Runs a file with the runtime's default optimisations. `threads` of None leaves the count to it."""
+
+    def __init__(self, path: Path, threads: int | None = None, *, takes_turns: bool = False) -> None:
+        onnxruntime.disable_telemetry_events()  # in case it was imported before Paring
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or 0
+        options.log_severity_level = 3
+        if takes_turns:
+            # Otherwise its threads spin on after a run, and slow down whatever is timed next.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+    def __call__(self, feed: Feed) -> NDArray[np.float32]:
+        return self._session.run(None, feed)[0]
+
+
+def file_megabytes(path: Path) -> float:
+    """The size of a model, with its external weights if it has any."""
+    return sum(part.stat().st_size for part in path.parent.glob(f"{path.name}*")) / 1e6

@@ -1,0 +1,81 @@
+"""Timing models side by side."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, TypeVar
+
+import numpy as np
+
+from paring.data.rows import Rows
+from paring.runtime.encoding import Encoder
+from paring.runtime.session import Feed
+
+THROUGHPUT_BATCH = 32
+_Key = TypeVar("_Key")
+
+
+@dataclass(frozen=True)
+class Speed:
+    batch_size: int
+    median_ms: float
+    p95_ms: float
+    rows_per_second: float
+    runs: int
+
+
+def serving_feeds(encoder: Encoder, rows: Rows, batch_size: int) -> list[Feed]:
+    """Batches as a server meets them: rows in random order, padded to the longest."""
+    batches = max(2, 512 // batch_size)
+    order = np.resize(np.random.default_rng(0).permutation(len(rows)), batches * batch_size)
+    encoded = encoder(rows.take(order))
+    return [encoded.feed(batch) for batch in np.arange(len(order)).reshape(batches, -1)]
+
+
+def time_in_turns(
+    models: Mapping[_Key, Callable[[Feed], Any]], feeds: Sequence[Feed], seconds: float
+) -> dict[_Key, Speed]:
+    """Each model runs the same few feeds in its turn, so that a busy moment hits all alike.
+
+    A turn opens with a run that isn't timed, as the turn before has emptied the processor's caches.
+    """
+    end = time.monotonic() + seconds
+    batch_size = len(next(iter(feeds[0].values())))
+    turn = max(2, 16 // batch_size)
+    times: dict[_Key, list[float]] = {key: [] for key in models}
+    for start in count(0, turn):
+        chosen = [feeds[index % len(feeds)] for index in range(start, start + turn)]
+        for key, model in models.items():
+            model(chosen[-1])
+            for feed in chosen:
+                before = time.perf_counter()
+                model(feed)
+                times[key].append((time.perf_counter() - before) * 1000)
+        if time.monotonic() >= end:
+            break
+    return {
+        key: Speed(
+            batch_size,
+            float(np.median(ms)),
+            float(np.percentile(ms, 95)),
+            1000 * batch_size * len(ms) / sum(ms),
+            len(ms),
+        )
+        for key, ms in times.items()
+    }
+
+
+def time_serving(
+    models: Mapping[_Key, Callable[[Feed], Any]],
+    encoder: Encoder,
+    rows: Rows,
+    batch_size: int,
+    seconds: float,
+) -> dict[_Key, list[Speed]]:
+    """Each model's speed at `batch_size`, and then at the batch size that shows throughput."""
+    sizes = list(dict.fromkeys([batch_size, THROUGHPUT_BATCH]))
+    speeds = [
+        time_in_turns(models, serving_feeds(encoder, rows, size), seconds / len(sizes)) for size in sizes
+    ]
+    return {key: [speed[key] for speed in speeds] for key in models}

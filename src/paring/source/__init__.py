@@ -1,0 +1,1 @@
+"""Opening the model that the user names."""

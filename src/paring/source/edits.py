@@ -1,0 +1,52 @@
+"""A compressed network as a list of edits and plain tensors, and back."""
+
+import torch
+from torch import Tensor
+
+from paring.graph.layers import IntegerLinear, IntegerTable, Linear, Table
+from paring.graph.network import Network
+from paring.runtime.manifest import Edits
+
+
+@torch.no_grad()
+def take_apart(network: Network) -> tuple[Edits, dict[str, Tensor]]:
+    """Integer weights are stored as their codes; 4-bit codes two to a byte."""
+    products, tables = network.find(IntegerLinear), network.find(IntegerTable)
+    tensors = dict(network.state_dict())
+    for path, product in products.items():
+        tensors[f"{path}.weight"] = product.weight_codes().to(torch.int8)
+    for path, table in tables.items():
+        if table.bits == 4:
+            pairs = torch.nn.functional.pad(table.codes + 8, (0, table.codes.shape[1] % 2)).to(torch.uint8)
+            tensors[f"{path}.codes"] = pairs[:, 0::2] | pairs[:, 1::2] << 4
+    edits = Edits(
+        units={layer.name: layer.units for layer, _ in network.sublayers()},
+        integer_products=list(products),
+        table_bits={path: table.bits for path, table in tables.items()},
+    )
+    return edits, {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
+
+
+@torch.no_grad()
+def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor]) -> None:
+    """Turn a freshly captured original into the stored network, in place."""
+    tensors = dict(tensors)
+    for layer, _ in network.sublayers():
+        layer.resize(edits.units[layer.name])
+    products, tables = network.find(Linear), network.find(Table)
+    for path in edits.integer_products:
+        tensors[f"{path}.weight"] = (
+            tensors[f"{path}.weight"] * tensors[f"{path}.log_weight_scale"].exp()[:, None]
+        )
+        network.set_submodule(
+            path, IntegerLinear(products[path].weight, products[path].bias, tensors.get(f"{path}.smoothing"))
+        )
+    for path, bits in edits.table_bits.items():
+        codes = tensors[f"{path}.codes"]
+        if bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1).to(torch.int8) - 8
+            tensors[f"{path}.codes"] = codes = codes[:, : tables[path].weight.shape[1]]
+        network.set_submodule(
+            path, IntegerTable(codes, tensors[f"{path}.scale"], tensors[f"{path}.mean"], bits)
+        )
+    network.load_state_dict(tensors)

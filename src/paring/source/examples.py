@@ -1,0 +1,27 @@
+"""Made-up inputs to capture a model with, where the user's rows are too long or not at hand."""
+
+import torch
+from torch import Tensor
+
+from paring.data.rows import text_rows
+from paring.graph.capture import Batch
+from paring.runtime.encoding import ArrayInput, Encoder, TextEncoder
+
+
+def made_up_batch(encoder: Encoder) -> Batch:
+    """Three rows; if they are text, of different lengths."""
+    if not isinstance(encoder, TextEncoder):
+        return {name: _made_up(spec) for name, spec in encoder.inputs.items()}
+    texts = ["a b c d e f", "a", "b c d"]
+    feed = encoder(text_rows(*[texts] * (1 + encoder.inputs.pairs))).feed([0, 1, 2])
+    return {name: torch.from_numpy(array) for name, array in feed.items()}
+
+
+def _made_up(spec: ArrayInput) -> Tensor:
+    shape = (3, *spec.shape)
+    if spec.highest is None:
+        return torch.randn(shape)
+    values = torch.randint(spec.highest + 1, shape)
+    if spec.highest == 1 and values.ndim == 2:  # it may be a mask, of either sense: no row is all one value
+        values[:, 0], values[:, -1] = 1, 0
+    return values.to(getattr(torch, spec.dtype))

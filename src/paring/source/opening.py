@@ -1,0 +1,164 @@
+"""Opening MODEL: a Hugging Face name or folder, an output folder, `module:function`, or a torch module."""
+
+import copy
+import importlib
+import os
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import normalizers
+from torch import nn
+from transformers.utils import cached_file
+
+from paring.errors import InputError, first_line
+from paring.graph.network import Network
+from paring.runtime.encoding import TextInputs
+from paring.runtime.manifest import MANIFEST_FILE, Origin, read_manifest
+from paring.source.reopen import load_torch
+from paring.source.sentence import Fetch, read_embedder, read_json
+from paring.source.source import Source
+
+_FACTORY = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
+_NO_CODE = {"trust_remote_code": False}
+
+Model = str | os.PathLike[str] | nn.Module
+
+
+def open_source(model: Model, task: str | None, tokenizer: Any = None) -> Source:
+    if isinstance(model, nn.Module):
+        source = _from_module(model, task)
+    elif (Path(model) / MANIFEST_FILE).is_file():
+        source = _from_output(Path(model))
+    elif _FACTORY.fullmatch(str(model)) and not Path(model).exists():
+        source = _from_module(_call(str(model)), task)
+    else:
+        source = _from_hub(os.fspath(model), task)
+    source.module.float().eval().cpu()
+    return source if tokenizer is None else replace(source, tokenizer=copy.deepcopy(tokenizer))
+
+
+def _call(factory: str) -> nn.Module:
+    module, _, function = factory.partition(":")
+    sys.path.append(str(Path.cwd()))
+    try:
+        model = getattr(importlib.import_module(module), function)()
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"{factory} can't be called: {first_line(error)}.") from error
+    finally:
+        sys.path.remove(str(Path.cwd()))
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{factory} must return a torch.nn.Module; it returned a {type(model).__name__}.")
+    return model
+
+
+def _from_module(model: nn.Module, task: str | None) -> Source:
+    model = copy.deepcopy(model)
+    if not isinstance(model, transformers.PreTrainedModel):
+        return Source(
+            model,
+            Origin("a Paring network" if isinstance(model, Network) else type(model).__name__, "module"),
+        )
+    name = model.name_or_path
+    fetch: Fetch = _fetcher(name) if name else lambda _: None
+    tokenizer = (
+        transformers.AutoTokenizer.from_pretrained(name, **_NO_CODE) if _has_tokenizer(fetch) else None
+    )
+    if not hasattr(transformers, type(model).__name__):  # the user's own class, which a config can't rebuild
+        return Source(model, Origin(type(model).__name__, "module"), tokenizer=tokenizer, config=model.config)
+    embeds = _embeds(type(model).__name__, type(model).__name__, fetch, task)
+    return _describe(
+        model.base_model if embeds else model, name or type(model).__name__, tokenizer, fetch, embeds
+    )
+
+
+def _from_hub(name: str, task: str | None) -> Source:
+    fetch = _fetcher(name)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **_NO_CODE)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"The model {name!r} can't be found or opened: {first_line(error).rstrip('.')}. Give a Hugging Face "
+            "name or folder, an output folder, or package.module:function."
+        ) from error
+    embeds = _embeds(name, (config.architectures or ["model without a head"])[0], fetch, task)
+    loader = transformers.AutoModel if embeds else transformers.AutoModelForSequenceClassification
+    try:
+        model, loading = loader.from_pretrained(
+            name, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **_NO_CODE
+        )
+        tokenizer = (
+            transformers.AutoTokenizer.from_pretrained(name, **_NO_CODE) if _has_tokenizer(fetch) else None
+        )
+    except Exception as error:  # its readers' errors have no common base
+        raise InputError(
+            f"The model {name!r} can't be loaded from safetensors: {first_line(error)}"
+        ) from error
+    if missing := sorted(
+        key for key in loading["missing_keys"] if not (embeds and key.startswith("pooler."))
+    ):
+        raise InputError(
+            f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Train it first."
+        )
+    return _describe(model, name, tokenizer, fetch, embeds)
+
+
+def _fetcher(name: str) -> Fetch:
+    def fetch(file: str) -> Path | None:
+        path = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        return Path(path) if path else None
+
+    return fetch
+
+
+def _has_tokenizer(fetch: Fetch) -> bool:
+    """Without any of these files, transformers makes up an empty tokenizer."""
+    return any(
+        map(fetch, ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model"))
+    )
+
+
+def _embeds(name: str, architecture: str, fetch: Fetch, task: str | None) -> bool:
+    """True for a sentence embedder, false for a classifier or scorer."""
+    if task != "embedding" and architecture.endswith("ForSequenceClassification"):
+        return False
+    if task == "embedding" or (task is None and fetch("modules.json")):
+        return True
+    raise InputError(
+        f"{name} is a {architecture}. Paring takes text classifiers, scorers and sentence embedders; "
+        "for the mean of its token vectors, give --task embedding."
+    )
+
+
+def _describe(model: Any, name: str, tokenizer: Any, fetch: Fetch, embeds: bool) -> Source:
+    config = model.config
+    # A folder's path would tell those who get the output about this machine.
+    name = Path(name).resolve().name if Path(name).is_dir() else name
+    revision = getattr(config, "_commit_hash", None)
+    if embeds:
+        embedder = read_embedder(model, fetch)
+        settings = read_json(fetch, "sentence_bert_config.json")
+        if settings.get("do_lower_case") and tokenizer is not None:
+            steps = [normalizers.Lowercase(), tokenizer.backend_tokenizer.normalizer]
+            tokenizer.backend_tokenizer.normalizer = normalizers.Sequence([step for step in steps if step])
+        origin = Origin(name, "embedder", revision, embedder.pooling)
+        return Source(embedder, origin, "embedding", (), tokenizer, config, settings.get("max_seq_length"))
+    classes = tuple(str(config.id2label[number]) for number in range(config.num_labels))
+    tasks = {"regression": "scoring", "multi_label_classification": "multi-label"}
+    task = tasks.get(config.problem_type, "classification" if classes[1:] else "scoring")
+    return Source(model, Origin(name, "classifier", revision), task, classes, tokenizer, config)
+
+
+def _from_output(folder: Path) -> Source:
+    manifest = read_manifest(folder)
+    network = load_torch(folder)
+    config = transformers.AutoConfig.from_pretrained(folder, **_NO_CODE)
+    source = Source(network, manifest.source, manifest.task, tuple(manifest.classes), config=config)
+    if not isinstance(manifest.inputs, TextInputs):
+        return source
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_NO_CODE)
+    return replace(source, tokenizer=tokenizer, max_length=manifest.inputs.max_length)

@@ -1,0 +1,53 @@
+"""An output folder as a torch module again."""
+
+import copy
+import os
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import transformers
+from torch import nn
+
+from paring.errors import InputError, first_line
+from paring.graph.capture import recapture
+from paring.graph.network import Network
+from paring.runtime.manifest import WEIGHTS_FILE, Manifest, read_manifest
+from paring.runtime.predictor import open_encoder
+from paring.source.edits import put_together
+from paring.source.examples import made_up_batch
+from paring.source.sentence import Embedder
+
+
+def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) -> Network:
+    """The compressed model in torch. If the original was your own module, pass one of the same class.
+
+    Its weights don't matter, and it isn't changed.
+    """
+    folder = Path(folder)
+    manifest = read_manifest(folder)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        skeleton = _skeleton(folder, manifest) if module is None else copy.deepcopy(module)
+        example = made_up_batch(open_encoder(folder, manifest))
+        network = recapture(skeleton.float().eval().cpu(), example, list(manifest.edits.units))
+    try:
+        put_together(network, manifest.edits, safetensors.torch.load_file(folder / WEIGHTS_FILE))
+    except (KeyError, RuntimeError, OSError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"The weights in {folder} are damaged, or are for another model: {first_line(error)}"
+        ) from error
+    return network.eval()
+
+
+def _skeleton(folder: Path, manifest: Manifest) -> nn.Module:
+    if manifest.source.kind == "module":
+        raise InputError(
+            f"{folder} was made from your own module. Open it with paring.load_torch(folder, module)."
+        )
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if manifest.source.pooling:
+        return Embedder(
+            transformers.AutoModel.from_config(config, trust_remote_code=False), manifest.source.pooling
+        )
+    return transformers.AutoModelForSequenceClassification.from_config(config, trust_remote_code=False)

@@ -1,0 +1,106 @@
+"""The original model, in the one form that the rest of Paring takes."""
+
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from torch import nn
+
+from paring.data.rows import UNNAMED, Rows
+from paring.errors import InputError
+from paring.graph.network import Network
+from paring.runtime.encoding import ArrayEncoder, ArrayInput, Encoder, TextEncoder, TextInputs
+from paring.runtime.manifest import Origin
+from paring.source.sentence import Embedder
+
+_DEFAULT_MAX_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class Source:
+    module: nn.Module  # Paring's own copy, in float32 and eval mode, on the CPU
+    origin: Origin
+    task: str | None = None
+    classes: tuple[str, ...] = ()
+    tokenizer: Any = None  # these two are transformers' objects
+    config: Any = None
+    max_length: int | None = None
+
+    def encoder(self, rows: Rows, max_length: int | None) -> Encoder:
+        """How these rows become the module's inputs."""
+        return self._text_encoder(rows, max_length) if rows.is_text else self._array_encoder(rows)
+
+    def save_companions(self, folder: Path, encoder: Encoder) -> None:
+        """Write the tokenizer and the configuration as transformers does."""
+        if self.config is not None:
+            self.config.save_pretrained(folder)
+        if isinstance(encoder, TextEncoder):
+            self.tokenizer.model_max_length = encoder.inputs.max_length
+            self.tokenizer.save_pretrained(folder)
+
+    def _parameters(self) -> list[str]:
+        if isinstance(self.module, Network):
+            return self.module.input_names
+        model = self.module.encoder if isinstance(self.module, Embedder) else self.module
+        declared = inspect.signature(model.forward).parameters.values()
+        return [
+            item.name for item in declared if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)
+        ]
+
+    def _text_encoder(self, rows: Rows, max_length: int | None) -> TextEncoder:
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            raise InputError(
+                f"The data is text, and {self.origin.name} has no fast tokenizer. Pass one as `tokenizer=`."
+            )
+        names = [name for name in self._parameters() if name in self.tokenizer.model_input_names]
+        if not {"input_ids", "attention_mask"} <= set(names):
+            raise InputError(
+                "For text, the model's forward must take input_ids and attention_mask. Or give it arrays."
+            )
+        if self.tokenizer.pad_token_id is None:
+            raise InputError(f"The tokenizer of {self.origin.name} has no padding token. Set its pad_token.")
+        limit = self._positions()
+        if max_length and limit and max_length > limit:
+            raise InputError(f"--max-length can be at most {limit} for this model; got {max_length}.")
+        inputs = TextInputs(
+            names,
+            max_length or self.max_length or limit or _DEFAULT_MAX_LENGTH,
+            self.tokenizer.pad_token_id,
+            pad_left=self.tokenizer.padding_side == "left",
+            pairs=len(rows.inputs) == 2,
+        )
+        return TextEncoder(Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str()), inputs)
+
+    def _positions(self) -> int | None:
+        """The most tokens that the model takes, if it says."""
+        limits = [self.tokenizer.model_max_length]
+        if positions := getattr(self.config, "max_position_embeddings", None):
+            # Where positions are counted from the padding entry on, those up to it are lost.
+            tables = [
+                t
+                for t in self.module.modules()
+                if isinstance(t, nn.Embedding) and t.num_embeddings == positions
+            ]
+            limits.append(
+                positions - max((t.padding_idx + 1 for t in tables if t.padding_idx is not None), default=0)
+            )
+        return min((limit for limit in limits if limit < 1e6), default=None)
+
+    def _array_encoder(self, rows: Rows) -> ArrayEncoder:
+        parameters = self._parameters()
+        given = {
+            name if name != UNNAMED else next(iter(parameters), ""): array
+            for name, array in rows.inputs.items()
+        }
+        inputs = {
+            name: ArrayInput(
+                str(array.dtype), list(array.shape[1:]), None if array.dtype.kind == "f" else int(array.max())
+            )
+            for name in parameters
+            if (array := given.get(name)) is not None
+        }
+        if not inputs:
+            raise InputError(f"The model's forward takes {parameters}, and the data has {list(given)}.")
+        return ArrayEncoder(inputs)

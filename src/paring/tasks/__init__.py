@@ -1,0 +1,16 @@
+"""What a model's outputs mean: how they are read, judged and imitated. One file for each task."""
+
+from paring.errors import InputError
+from paring.tasks.classification import Classification
+from paring.tasks.embedding import Embedding
+from paring.tasks.multilabel import MultiLabel
+from paring.tasks.scoring import Scoring
+from paring.tasks.task import Task
+
+TASKS: dict[str, type[Task]] = {task.name: task for task in (Classification, MultiLabel, Scoring, Embedding)}
+
+
+def task_named(name: str) -> type[Task]:
+    if name not in TASKS:
+        raise InputError(f"--task must be one of {', '.join(TASKS)}; got {name!r}.")
+    return TASKS[name]

@@ -1,0 +1,96 @@
+"""What every task provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paring.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Array = NDArray[Any]
+Scorer = Callable[[Array], float]  # row numbers to a score from 0 to 1, so that rows can be resampled
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A measure of quality; higher is better. Its truth is the labels, or else the original's outputs."""
+
+    name: str
+    scorer: Callable[[Array, Array], Scorer]  # (outputs, truth)
+    floor: float = 1.0  # the points that may be lost by default
+
+
+def mean_of(per_row: Array) -> Scorer:
+    return lambda rows: float(per_row[rows].mean())
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    name: ClassVar[str]
+    output_name: ClassVar[str] = "logits"
+    empty_label_counts: ClassVar[bool] = False  # or else a row with an empty label is an unlabelled one
+    classes: tuple[str, ...] = ()
+
+    @abstractmethod
+    def predict(self, outputs: Array) -> Array:
+        """What `predict` returns for these outputs."""
+
+    @abstractmethod
+    def columns(self, outputs: Array) -> dict[str, Array]:
+        """The columns that `paring predict` prints."""
+
+    @abstractmethod
+    def read_labels(self, labels: Array, origin: str) -> Array:
+        """Labels as they were typed, in the form that the metrics take."""
+
+    @abstractmethod
+    def metrics(self) -> list[Metric]:
+        """The measures against labels; the default comes first."""
+
+    @abstractmethod
+    def likeness(self) -> Metric:
+        """The measure against the original. Its floor should cost about a point with labels."""
+
+    @abstractmethod
+    def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
+        """The training loss between two batches of outputs."""
+
+    def class_hits(self, outputs: Array, labels: Array) -> dict[str, NDArray[np.bool_]]:
+        """For each class, whether each of its rows was recognised. Empty where there are no classes."""
+        return {}
+
+    def as_labels(self, outputs: Array) -> Array:
+        """Outputs in the form of `read_labels`, which is also how a user's own metric gets them."""
+        return self.predict(outputs)
+
+    def choose_metric(self, asked: str | Callable[[Any, Any], float] | None, labelled: bool) -> Metric:
+        """The metric asked for, by name or as a function of (labels, predictions); or else the default."""
+        if asked is None:
+            return self.metrics()[0] if labelled else self.likeness()
+        if asked == self.likeness().name:
+            return self.likeness()
+        if callable(asked):
+            function = asked
+
+            def scorer(outputs: Array, labels: Array) -> Scorer:
+                predictions = self.as_labels(outputs)
+                return lambda rows: float(function(labels[rows], predictions[rows]))
+
+            metric = Metric(getattr(asked, "__name__", "custom metric"), scorer)
+        else:
+            known = {metric.name: metric for metric in self.metrics()}
+            if asked.lower() not in known:
+                names = ", ".join([*known, self.likeness().name])
+                raise InputError(f"--metric for {self.name} must be one of {names}; got {asked!r}.")
+            metric = known[asked.lower()]
+        if not labelled:
+            raise InputError(f"--metric {metric.name} needs labels, and the checked rows have none.")
+        return metric

@@ -1,0 +1,1 @@
+"""The training loop that every method shares, and the lessons that feed it."""

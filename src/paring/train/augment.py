@@ -1,0 +1,81 @@
+"""New inputs made from the user's rows. They needn't keep their meaning: the teacher labels anything."""
+
+import random
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paring.data.rows import Rows, text_rows
+from paring.graph.layers import Table
+from paring.graph.network import Network
+from paring.runtime.encoding import TextEncoder
+from paring.train.devices import mixed_precision
+
+_SIMILAR_TOKENS = 24
+_MOST_SWAPPED = 0.3
+
+
+def remix(rows: Rows, count: int, generator: np.random.Generator) -> Rows:
+    """Rows that are spliced with others, cropped, or have words dropped, inserted or replaced."""
+    chance = random.Random(int(generator.integers(2**63)))
+    # Drawn by length, so that each word of the data is as likely as any other.
+    sizes = np.fromiter(map(len, next(iter(rows.inputs.values()))), float) + 1
+    own, other = (rows.take(generator.choice(len(rows), count, p=sizes / sizes.sum())) for _ in range(2))
+    columns = zip(own.inputs.values(), other.inputs.values(), strict=True)
+    return text_rows(*([_remix(a, b, chance) for a, b in zip(*pair, strict=True)] for pair in columns))
+
+
+def _remix(text: str, other: str, chance: random.Random) -> str:
+    words, donor = text.split(), other.split()
+    if not words or not donor:
+        return text
+    cut, join = chance.randint(0, len(words)), chance.randint(0, len(donor) - 1)
+    kind = chance.random()
+    if kind < 0.35:
+        words = words[: max(cut, 1)] + donor[join:]
+    elif kind < 0.6:
+        words = words[:cut] + donor[join : join + chance.randint(1, 4)] + words[cut + chance.randint(0, 3) :]
+    elif kind < 0.75:
+        words = [word for word in words if chance.random() > 0.15] or words
+    return " ".join(words)
+
+
+class TokenSwapper:
+    """Swaps tokens for ones near them in the embedding table, which teaches words that the sample lacks."""
+
+    def __init__(self, table: Tensor, fixed: list[int], seed: int) -> None:
+        self._directions = torch.nn.functional.normalize(table - table.mean(0))
+        self._fixed = torch.zeros(len(table), dtype=torch.bool, device=table.device)
+        self._fixed[fixed] = True
+        self._similar = torch.full((len(table), _SIMILAR_TOKENS), -1, device=table.device)
+        self._generator = torch.Generator(table.device).manual_seed(seed)
+
+    @classmethod
+    def of(cls, network: Network, encoder: TextEncoder, seed: int) -> "TokenSwapper | None":
+        """None if no table has an entry for each token."""
+        tokens = encoder.tokenizer.get_vocab_size()
+        tables = [table.weight for table in network.find(Table).values() if len(table.weight) >= tokens]
+        if not tables or tokens <= 4 * _SIMILAR_TOKENS:
+            return None
+        fixed = [*encoder.tokenizer.get_added_tokens_decoder(), encoder.inputs.pad_id]
+        return cls(min(tables, key=len)[:tokens], fixed, seed)
+
+    def __call__(self, batches: list[Tensor]) -> None:
+        """Change batches of ids (rows, length) in place, each row at a rate of its own."""
+        chosen = [
+            (self._draw(ids.shape) < _MOST_SWAPPED * self._draw((len(ids), 1))) & ~self._fixed[ids]
+            for ids in batches
+        ]
+        self._look_up(torch.cat([ids[mask] for ids, mask in zip(batches, chosen, strict=True)]).unique())
+        for ids, mask in zip(batches, chosen, strict=True):
+            ids[mask] = self._similar[ids[mask], (self._draw(ids[mask].shape) * _SIMILAR_TOKENS).long()]
+
+    def _draw(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.rand(shape, generator=self._generator, device=self._fixed.device)
+
+    def _look_up(self, tokens: Tensor) -> None:
+        with mixed_precision(tokens.device):
+            for block in tokens[self._similar[tokens, 0] < 0].split(1024):
+                closeness = (self._directions[block] @ self._directions.T).masked_fill_(self._fixed, -2)
+                self._similar[block] = closeness.topk(_SIMILAR_TOKENS + 1).indices[:, 1:]

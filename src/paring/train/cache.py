@@ -1,0 +1,72 @@
+"""The teacher's answers, kept so that it needn't be asked twice."""
+
+import tempfile
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from paring.graph.capture import Batch
+
+MEMORY_BYTES = 800_000_000
+DISK_BYTES = 4_000_000_000
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A batch, the teacher's outputs for it, and its hidden states after some sublayers, by name."""
+
+    inputs: Batch
+    outputs: Tensor
+    hints: dict[str, Tensor]
+
+
+class LessonCache:
+    """Lessons in memory, then in a temporary file. When that is full too, the oldest make room."""
+
+    def __init__(self) -> None:
+        self._held: list[bytes] = []
+        self._held_bytes = 0
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the cache)
+        self._places: list[tuple[int, int]] = []
+        self._end = 0
+
+    def __len__(self) -> int:
+        return len(self._held) + len(self._places)
+
+    def add(self, lesson: Lesson) -> None:
+        tensors = {f"inputs/{name}": value for name, value in lesson.inputs.items()}
+        tensors |= {f"hints/{name}": value for name, value in lesson.hints.items()}
+        blob = safetensors.torch.save(
+            {k: v.contiguous() for k, v in (tensors | {"outputs": lesson.outputs}).items()}
+        )
+        if self._held_bytes + len(blob) <= MEMORY_BYTES:
+            self._held.append(blob)
+            self._held_bytes += len(blob)
+            return
+        start = self._end if self._end + len(blob) <= DISK_BYTES else 0
+        self._end = start + len(blob)
+        self._places = [place for place in self._places if place[1] <= start or place[0] >= self._end]
+        self._places.append((start, self._end))
+        self._file.seek(start)
+        self._file.write(blob)
+
+    def get(self, index: int, device: torch.device) -> Lesson:
+        if index < len(self._held):
+            blob = self._held[index]
+        else:
+            start, end = self._places[index - len(self._held)]
+            self._file.seek(start)
+            blob = self._file.read(end - start)
+        tensors = {name: value.to(device) for name, value in safetensors.torch.load(blob).items()}
+
+        def part(prefix: str) -> Batch:
+            return {
+                name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)
+            }
+
+        return Lesson(part("inputs/"), tensors["outputs"], part("hints/"))
+
+    def close(self) -> None:
+        self._file.close()

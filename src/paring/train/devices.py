@@ -1,0 +1,68 @@
+"""Where, and in what precision, training runs."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from paring.errors import InputError, first_line
+from paring.graph.capture import Batch
+from paring.graph.network import Network
+from paring.runtime.session import Feed
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for these settings
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else a CUDA GPU if there is one."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"--device {name} can't be used: {first_line(error)}") from error
+    return device
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    """Matrix products in bfloat16 where the hardware has instructions for it."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
+
+
+@contextmanager
+def working(threads: int | None) -> Iterator[None]:
+    """Set the process up for training, and put it back afterwards."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    # glibc hands freed tensors back to the kernel, and faulting them in again takes a third of each step.
+    libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+    if libc:
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 1 << 30)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+        if libc:
+            libc.mallopt(_TRIM_THRESHOLD, 64 << 20)  # the most that glibc reaches by itself
+            libc.malloc_trim(0)
+
+
+def to_batch(feed: Feed, device: torch.device | None = None) -> Batch:
+    return {name: torch.tensor(array, device=device) for name, array in feed.items()}
+
+
+@torch.no_grad()
+def run_network(network: Network, feed: Feed) -> NDArray[np.float32]:
+    device = network.device
+    with mixed_precision(device):
+        return network(**to_batch(feed, device)).float().cpu().numpy()

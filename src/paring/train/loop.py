@@ -1,0 +1,82 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from paring.graph.network import Network
+from paring.train.cache import Lesson
+from paring.train.devices import mixed_precision
+
+Progress = Callable[[str], None]
+
+_WARM_UP_STEPS = 10
+_AVERAGE_EVERY = 4
+
+
+@dataclass(frozen=True)
+class Period:
+    """A stretch of time on the monotonic clock."""
+
+    start: float
+    end: float
+
+    @classmethod
+    def lasting(cls, seconds: float) -> "Period":
+        now = time.monotonic()
+        return cls(now, now + seconds)
+
+    def left(self) -> float:
+        return self.end - time.monotonic()
+
+    def done(self) -> float:
+        """The share that has passed, from 0 to 1."""
+        return min(1.0, (time.monotonic() - self.start) / max(self.end - self.start, 1e-9))
+
+
+def train(
+    network: Network,
+    lessons: Iterator[Lesson],
+    loss: Callable[[Network, Lesson], Tensor],
+    *,
+    rate: Callable[[], float],
+    period: Period,
+    progress: Progress,
+    faster: Callable[[str], float] = lambda name: 1.0,
+) -> dict[Tensor, Tensor]:
+    """Train in place with Adam until the period ends, and return each trained parameter's momentum.
+
+    The weights that remain are the mean over the second half of the period, which takes out the noise of
+    the last steps. `faster` multiplies the learning rate of a parameter by its name.
+    """
+    device = network.device
+    by_factor: dict[float, list[nn.Parameter]] = {}
+    for name, parameter in network.named_parameters():
+        if parameter.numel():
+            by_factor.setdefault(faster(name), []).append(parameter)
+    parameters = [parameter for group in by_factor.values() for parameter in group]
+    groups = [{"params": group, "factor": factor} for factor, group in by_factor.items()]
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
+    means = [parameter.detach().clone() for parameter in parameters]
+    steps = averaged = 0
+    while period.left() > 0:
+        lesson = next(lessons)
+        with torch.enable_grad(), mixed_precision(device):
+            value = loss(network, lesson)
+        value.backward()
+        steps += 1
+        for group in optimizer.param_groups:
+            group["lr"] = rate() * group["factor"] * min(1.0, steps / _WARM_UP_STEPS)
+        if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
+            optimizer.step()
+        optimizer.zero_grad()
+        if period.done() > 0.5 and steps % _AVERAGE_EVERY == 0:
+            averaged += 1
+            torch._foreach_lerp_(means, [parameter.detach() for parameter in parameters], 1 / averaged)
+        progress(f"step {steps}, loss {value.item():.3f}")
+    if averaged:
+        torch._foreach_copy_([parameter.detach() for parameter in parameters], means)
+    return {parameter: state["exp_avg"] for parameter, state in optimizer.state.items()}
