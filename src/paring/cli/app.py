@@ -32,9 +32,7 @@ MetricName = Annotated[
     str | None, _option("accuracy, macro-f1, recall, auc, agreement, ...; by default the task's own.")
 ]
 BatchSize = Annotated[int, _option("The batch size that it will be served at.")]
-ServeThreads = Annotated[
-    int | None, _option("The threads that it will be served with; by default all cores.")
-]
+ServeThreads = Annotated[int | None, _option("The threads that it will be served with; by default all cores.")]
 Time = Annotated[str, _option("The time for the whole run, such as 90s, 20m or 1h.")]
 TextColumn = Annotated[list[str] | None, _option("The column of text; give it twice for pairs.")]
 LabelColumn = Annotated[str | None, _option("The column of labels, if there is one.")]
@@ -43,29 +41,19 @@ Json = Annotated[bool, _option("Print the measurements as JSON.", "--json")]
 
 @app.command()
 def compress(
-    model: Annotated[
-        str, typer.Argument(help="A Hugging Face name or folder, an output folder, or module:function.")
-    ],
+    model: Annotated[str, typer.Argument(help="A Hugging Face name or folder, an output folder, or module:function.")],
     data: Data,
     output: Output,
-    eval_data: Annotated[
-        Path | None, _option("Rows to check on; by default some of --data.", "--eval")
-    ] = None,
-    max_drop: Annotated[
-        float | None, _option("The points of quality to give up; 1 with labels.")
-    ] = Options.max_drop,
+    eval_data: Annotated[Path | None, _option("Rows to check on; by default some of --data.", "--eval")] = None,
+    max_drop: Annotated[float | None, _option("The points of quality to give up; 1 with labels.")] = Options.max_drop,
     metric: MetricName = None,
     strict: Annotated[bool, _option("Accept only a proven verdict.", "--strict")] = Options.strict,
     batch_size: BatchSize = Options.batch_size,
     serve_threads: ServeThreads = Options.serve_threads,
     max_length: Annotated[int | None, _option("Cut texts at this many tokens.")] = Options.max_length,
     time: Time = str(Options.time),
-    threads: Annotated[
-        int | None, _option("The threads to train with; by default all cores.")
-    ] = Options.threads,
-    device: Annotated[
-        str | None, _option("Where to train; by default a GPU if there is one.")
-    ] = Options.device,
+    threads: Annotated[int | None, _option("The threads to train with; by default all cores.")] = Options.threads,
+    device: Annotated[str | None, _option("Where to train; by default a GPU if there is one.")] = Options.device,
     seed: Annotated[int, _option("Seeds the splits, batches and augmentation.")] = Options.seed,
     task: Annotated[str | None, _option("classification, multi-label, scoring or embedding.")] = Options.task,
     text_column: TextColumn = None,
@@ -85,9 +73,7 @@ def demo(output: Output = Path("paring-demo"), time: Time = "3m") -> None:
 
 
 @app.command()
-def predict(
-    folder: Folder, data: Data, text_column: TextColumn = None, serve_threads: ServeThreads = None
-) -> None:
+def predict(folder: Folder, data: Data, text_column: TextColumn = None, serve_threads: ServeThreads = None) -> None:
     """Print one CSV row of results for each input row."""
     from paring.cli.display import write_csv
     from paring.runtime.predictor import load
@@ -124,9 +110,7 @@ def evaluate(
     show_evaluation(evaluation, as_json)
 
 
-def _compress(
-    model: str, data: Any, eval_data: Path | None, output: Path, options: Options, as_json: bool
-) -> None:
+def _compress(model: str, data: Any, eval_data: Path | None, output: Path, options: Options, as_json: bool) -> None:
     start = clock.monotonic()
     from paring.cli.display import countdown, show_report
     from paring.data.files import check_file

@@ -59,9 +59,7 @@ def show_report(report: Report, folder: Path, as_json: bool) -> None:
     _show(
         Text(wording.headline(report), style="bold"),
         wording.explain(report.quality),
-        _table(
-            ["", "Original", "Compressed", "Change"], wording.comparison(report.compressed, report.original)
-        ),
+        _table(["", "Original", "Compressed", "Change"], wording.comparison(report.compressed, report.original)),
         _table(wording.CANDIDATE_COLUMNS, wording.candidate_lines(report)),
         report.evidence,
         *report.notes[:3],
@@ -96,15 +94,11 @@ def _cells(column: NDArray[Any]) -> list[str]:
     if column.dtype != object:
         return [f"{number:.7g}" for number in column.tolist()]
     # A spreadsheet would run such a label as a formula. A signed number, such as -1, is no danger.
-    return [
-        f"'{text}" if text.startswith(_FORMULA_STARTS) and not text[1:].isdigit() else text for text in column
-    ]
+    return [f"'{text}" if text.startswith(_FORMULA_STARTS) and not text[1:].isdigit() else text for text in column]
 
 
 def _table(columns: list[str], lines: list[list[str]]) -> Table:
-    table = Table(
-        columns[0], *(Column(name, justify="right") for name in columns[1:]), box=None, pad_edge=False
-    )
+    table = Table(columns[0], *(Column(name, justify="right") for name in columns[1:]), box=None, pad_edge=False)
     for line in lines:
         table.add_row(*line)
     return table

@@ -21,9 +21,7 @@ _TEXT_NAMES = ["text", "sentence"]
 _LABEL_NAMES = ["label", "labels", "target", "class", "category", "intent", "sentiment", "score"]
 
 
-def pick_texts(
-    table: pd.DataFrame, asked: str | Sequence[str] | None, label: str | None, origin: str
-) -> list[str]:
+def pick_texts(table: pd.DataFrame, asked: str | Sequence[str] | None, label: str | None, origin: str) -> list[str]:
     """One column, or two for pairs."""
     if asked:
         names = [asked] if isinstance(asked, str) else list(asked)
@@ -48,9 +46,7 @@ def pick_label(table: pd.DataFrame, asked: str | None, origin: str) -> str | Non
         return _require(table, asked, "--label-column", origin)
     found = [column for name in _LABEL_NAMES if (column := find(table, name))]
     if len(found) > 1 and found[0].casefold() != "label":
-        raise InputError(
-            f"{origin} has several possible label columns: {', '.join(found)}. Use --label-column."
-        )
+        raise InputError(f"{origin} has several possible label columns: {', '.join(found)}. Use --label-column.")
     return found[0] if found else None
 
 
@@ -62,9 +58,7 @@ def find(table: pd.DataFrame, name: str) -> str | None:
 
 def _require(table: pd.DataFrame, name: str, option: str, origin: str) -> str:
     if (column := find(table, name)) is None:
-        raise InputError(
-            f"{origin} has no column {name!r}; it has {_listed(table)}. Choose one with {option}."
-        )
+        raise InputError(f"{origin} has no column {name!r}; it has {_listed(table)}. Choose one with {option}.")
     return column
 
 
@@ -75,7 +69,5 @@ def _listed(table: pd.DataFrame) -> str:
 def _is_prose(column: pd.Series) -> bool:
     """Mostly different values, with letters, of several words or in a script without spaces."""
     sample = [value for value in column.dropna().head(500) if isinstance(value, str)]
-    wordy = sum(
-        any(map(str.isalpha, value)) and (" " in value.strip() or not value.isascii()) for value in sample
-    )
+    wordy = sum(any(map(str.isalpha, value)) and (" " in value.strip() or not value.isascii()) for value in sample)
     return wordy > len(sample) / 2 and len(set(sample)) > len(sample) / 4

@@ -19,9 +19,7 @@ LARGEST_FILE_BYTES = 1_000_000_000
 def check_file(path: Path) -> Path:
     """Refuse what can't be a data file. Returns its name in lower case, without `.gz`."""
     if not path.is_file():
-        raise InputError(
-            f"There is no file at {path}. Give a CSV, TSV, JSON Lines, Parquet, Excel or text file."
-        )
+        raise InputError(f"There is no file at {path}. Give a CSV, TSV, JSON Lines, Parquet, Excel or text file.")
     name = Path(path.name.lower().removesuffix(".gz"))
     if name.suffix not in _READERS:
         raise InputError(f"{path} must end in one of {', '.join(_READERS)}, with or without .gz.")
@@ -35,9 +33,7 @@ def read_table(path: Path) -> pd.DataFrame:
         with tempfile.TemporaryDirectory() as folder:
             plain = _unpack(path, Path(folder) / name) if path.suffix.lower() == ".gz" else path
             if plain.stat().st_size > LARGEST_FILE_BYTES:
-                raise InputError(
-                    f"it is over the limit of {LARGEST_FILE_BYTES / 1e6:.0f} MB; give a part of it"
-                )
+                raise InputError(f"it is over the limit of {LARGEST_FILE_BYTES / 1e6:.0f} MB; give a part of it")
             table = _READERS[name.suffix](plain).dropna(how="all")
     except (duckdb.Error, OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} can't be read as UTF-8 {name.suffix[1:]} data: {_cause(error)}") from error
@@ -64,9 +60,8 @@ def _query(sql: str, path: Path) -> pd.DataFrame:
 
 
 def _delimited(path: Path) -> pd.DataFrame:
-    return _query(
-        "FROM read_csv(?, header=true, all_varchar=true, allow_quoted_nulls=false, sample_size=-1)", path
-    )
+    options = "header=false, all_varchar=true, allow_quoted_nulls=false, sample_size=-1, hive_partitioning=false"
+    return _below_header(_query(f"FROM read_csv(?, {options})", path))
 
 
 def _parquet(path: Path) -> pd.DataFrame:
@@ -82,19 +77,23 @@ def _text(path: Path) -> pd.DataFrame:
 
 
 def _excel(path: Path) -> pd.DataFrame:
-    cells = pd.read_excel(
-        path, header=None, dtype=object, keep_default_na=False, na_values=[""], engine="openpyxl"
-    )
+    cells = pd.read_excel(path, header=None, dtype=object, keep_default_na=False, na_values=[""], engine="openpyxl")
     return _below_header(cells)
 
 
 def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
-    """The table whose header is the first of the fullest rows, so that a title above it is passed over."""
-    cells = cells.dropna(how="all").dropna(how="all", axis=1)
+    """The table under the first row that reaches its last column. A title above it stops short of that."""
+    cells = cells.dropna(how="all")
     if cells.empty:
         return cells
-    header = int(cells.notna().sum(axis=1).to_numpy().argmax())
-    return cells.iloc[header + 1 :].set_axis(cells.iloc[header], axis=1)
+    filled = cells.notna().sum()
+    last = filled.index[filled * 2 >= filled.max()][-1]
+    header = int(cells[last].notna().to_numpy().argmax())
+    names = cells.iloc[header].fillna("").map(lambda name: str(name).strip())
+    if (repeated := names[names.duplicated() & (names != "")]).size:
+        raise InputError(f"two columns are named {repeated.iloc[0]!r}")
+    names = [name or f"column {number}" for number, name in enumerate(names, 1)]
+    return cells.iloc[header + 1 :].set_axis(names, axis=1)
 
 
 _READERS: dict[str, Callable[[Path], pd.DataFrame]] = {

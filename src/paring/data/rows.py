@@ -84,9 +84,7 @@ def _holds_text(values: Any) -> bool:
 
 def _from_objects(data: Any) -> Rows:
     if not isinstance(data, Iterable):
-        raise InputError(
-            f"Data must be a path, texts, a data frame, arrays or a loader; got {type(data).__name__}."
-        )
+        raise InputError(f"Data must be a path, texts, a data frame, arrays or a loader; got {type(data).__name__}.")
     if isinstance(data, Mapping) or (hasattr(data, "shape") and not _holds_text(data)):
         return _from_batches([data])
     items = list(data)
@@ -130,9 +128,7 @@ def _array(values: Any) -> NDArray[Any]:
 def _join(parts: list[NDArray[Any]], name: str, batch: Mapping[str, Any]) -> NDArray[Any]:
     if len({part.shape[1:] for part in parts}) > 1:
         if "attention_mask" not in batch or parts[0].ndim != 2:
-            raise InputError(
-                f"Batches of input {name!r} differ in shape, and have no attention_mask to pad by."
-            )
+            raise InputError(f"Batches of input {name!r} differ in shape, and have no attention_mask to pad by.")
         longest = max(part.shape[1] for part in parts)
         parts = [np.pad(part, ((0, 0), (0, longest - part.shape[1]))) for part in parts]
     return np.concatenate(parts)

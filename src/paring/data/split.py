@@ -71,9 +71,7 @@ def _sample(rows: Rows, generator: np.random.Generator) -> Rows:
 def _keys(rows: Rows) -> list[set[int]]:
     """Each row's runs of three words, hashed. A shorter text, or an array, is one key as a whole."""
     if not rows.is_text:
-        return [
-            {hash(tuple(part.tobytes() for part in row))} for row in zip(*rows.inputs.values(), strict=True)
-        ]
+        return [{hash(tuple(part.tobytes() for part in row))} for row in zip(*rows.inputs.values(), strict=True)]
     keys = []
     for row in zip(*rows.inputs.values(), strict=True):
         words = _WORD.findall(" ".join(text[:20_000] for text in row).casefold())

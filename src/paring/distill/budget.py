@@ -1,23 +1,32 @@
 """Sharing a latency budget among sublayers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paring.graph.network import Network
 from paring.graph.stack import Sublayer
 
 
 @dataclass(frozen=True)
 class Price:
-    """The measured milliseconds of a sublayer: for having any units at all, and for each."""
+    """The measured milliseconds of a sublayer: for its sum and norm, for having any units, and for each."""
 
+    base: float
     fixed: float
     per_unit: float
 
     def of(self, units: int) -> float:
-        return self.fixed + self.per_unit * units if units else 0.0
+        return self.base + (self.fixed + self.per_unit * units if units else 0.0)
+
+
+Pricing = Callable[[Network], dict[Sublayer, Price]]
+
+
+def cost_of(network: Network, pricing: Pricing) -> float:
+    return sum(price.of(layer.units) for layer, price in pricing(network).items())
 
 
 def unit_step(layer: Sublayer) -> int:
@@ -39,15 +48,13 @@ def allocate(
         now, price = kept[layer], prices[layer]
         lost = np.cumsum(harms[layer][len(harms[layer]) - now :], dtype=float)
         # Without any attention, tokens would never meet.
-        others = any(
-            units for other, units in kept.items() if other is not layer and other.attends == layer.attends
-        )
+        others = any(units for other, units in kept.items() if other is not layer and other.attends == layer.attends)
         sizes = range(0 if others else unit_step(layer), now, unit_step(layer))
         cuts = [(lost[now - size - 1] / (price.of(now) - price.of(size)), size) for size in reversed(sizes)]
         return min(cuts, key=lambda cut: cut[0], default=(np.inf, now))
 
     cuts = {layer: best_cut(layer) for layer in kept}
-    while cuts and sum(prices[layer].of(units) for layer, units in kept.items()) > budget:
+    while cuts and sum(price.of(kept.get(layer, 0)) for layer, price in prices.items()) > budget:
         layer = min(cuts, key=cuts.__getitem__)
         if cuts[layer][0] == np.inf:
             break

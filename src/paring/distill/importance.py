@@ -1,6 +1,5 @@
 """How much each head and neuron matters, once the others have been refitted to stand in for it."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,8 +14,7 @@ from paring.train.devices import mixed_precision
 
 # Added to the correlations' diagonal. It keeps dead or duplicate units from breaking the factorisation,
 # and a refit on few tokens from straying far from the trained weights.
-_DAMPING = float(os.environ.get("X_DAMP", 0.03))
-_TEMPER = float(os.environ.get("X_TEMPER", 0.25))
+_DAMPING = 0.03
 
 
 @dataclass(frozen=True)
@@ -45,9 +43,7 @@ def record(network: Network) -> Iterator[dict[Sublayer, Activity]]:
         _, packing, narrow = inputs
         count, length = packing.mask.shape
         rows = (
-            torch.arange(count).to(packing.tokens)
-            if first_only[layer]
-            else packing.tokens[: packing.count] // length
+            torch.arange(count).to(packing.tokens) if first_only[layer] else packing.tokens[: packing.count] // length
         )
         activity[layer] = Activity(seen[layer.expand][0], *seen[layer.project], rows, packing, narrow)
 
@@ -88,36 +84,52 @@ class Statistics:
         return self._products / self.tokens - torch.outer(shift, shift)
 
 
-def observe(
-    network: Network, batches: Iterable[Batch], generator: torch.Generator
-) -> dict[Sublayer, Statistics]:
+def random_direction(outputs: Tensor, generator: torch.Generator) -> Tensor:
+    """Random signs. One backward pass along them estimates the squared effects on all outputs at once."""
+    direction = torch.randn(outputs.shape, generator=generator).sign().to(outputs)
+    if outputs.shape[1:] == (2,):
+        direction[:, 1] = -direction[:, 0]  # of two logits, only the difference matters
+    return direction
+
+
+def observe(network: Network, batches: Iterable[Batch], generator: torch.Generator) -> dict[Sublayer, Statistics]:
     """Statistics for every sublayer that has units.
 
-    A unit's effect is the squared change in the output if it were held at its mean, to first order. One
-    backward pass along a random direction estimates that for all outputs at once.
+    A unit's effect is the squared change in the output if it were held at its mean, to first order.
     """
     statistics: dict[Sublayer, Statistics] = {}
     with record(network) as activity:
         for batch in batches:
             with torch.enable_grad(), mixed_precision(network.device):
                 outputs = network(**batch)
-            direction = torch.randn(outputs.shape, generator=generator).sign().to(outputs)
-            if outputs.ndim == 2 and outputs.shape[1] == 2:
-                direction[:, 1] = -direction[:, 0]  # of two logits, only the difference matters
+            direction = random_direction(outputs, generator)
             gradients = torch.autograd.grad(outputs, [item.values for item in activity.values()], direction)
             effects = {}
             for (layer, item), gradient in zip(activity.items(), gradients, strict=True):
                 values = item.values.detach()[: len(item.rows)]
                 if layer not in statistics:
                     statistics[layer] = Statistics(values, layer.units)
-                changes = statistics[layer].add(values) * gradient[: len(values)]
-                by_row = changes.new_zeros(len(outputs), changes.shape[1]).index_add_(0, item.rows, changes)
-                effects[layer] = by_row.view(len(outputs), layer.units, -1).sum(2).square()
+                effects[layer] = _effects(statistics[layer].add(values), gradient[: len(values)], item, layer.units)
             # A few rows near the decision boundary would otherwise decide everything.
-            weights = torch.cat(list(effects.values()), 1).sum(1).clamp(min=1e-20) ** (-2 * _TEMPER)
+            weights = torch.cat(list(effects.values()), 1).sum(1).clamp(min=1e-20) ** -0.5
             for layer, effect in effects.items():
                 statistics[layer].effect += weights @ effect
     return statistics
+
+
+def _effects(centred: Tensor, gradient: Tensor, item: Activity, units: int) -> Tensor:
+    """(rows, units), from the units' outputs and the gradient for them, both (tokens, inner).
+
+    The first term is the change where a unit really fires. The second is that of the same variance landing
+    on any token, as a refit's error does. It guards the few units with huge outputs on special tokens: the
+    norm after them saturates, so that their own gradient is next to zero, yet the model fails without them.
+    """
+
+    def by_row(values: Tensor) -> Tensor:
+        rows = values.new_zeros(len(item.packing.mask), values.shape[1]).index_add_(0, item.rows, values)
+        return rows.view(len(rows), units, -1).sum(2)
+
+    return by_row(centred * gradient).square() + by_row(gradient.square() * centred.square().mean(0))
 
 
 class Refit:
@@ -129,14 +141,18 @@ class Refit:
         self._spread = variance.clamp(min=float(variance.mean()) * 1e-4 + 1e-12).sqrt()
         self._correlation = covariance / torch.outer(self._spread, self._spread)
         damping = _DAMPING + 0.1 * len(variance) / statistics.tokens
-        self._correlation.diagonal().fill_(1 + damping)
+        for factor in (1, 4, 16, 1e3):  # low precision can leave nearly equal units a little indefinite
+            self._correlation.diagonal().fill_(1 + damping * factor)
+            self._factor, failed = torch.linalg.cholesky_ex(self._correlation)
+            if not failed:
+                break
         self._size = layer.mixer.size
         self._mean = statistics.mean()
-        self._weight = layer.project.weight.detach() * self._spread
+        self._weight = (layer.project.weight.detach() * self._spread).T.contiguous()  # (inner, width)
         self._bias = layer.project.bias.detach() + layer.project.weight.detach() @ self._mean
-        self._sensitivity = statistics.effect / self._energy(
-            self._weight, self._blocks(self._correlation)
-        ).clamp(min=1e-20)
+        self._sensitivity = statistics.effect / self._energy(self._weight, self._blocks(self._correlation)).clamp(
+            min=1e-20
+        )
 
     def ranking(self, step: int) -> tuple[Tensor, Tensor]:
         """The units from the least to the most needed, and the harm of losing each after those before it.
@@ -144,31 +160,41 @@ class Refit:
         Units go in groups, of a multiple of `step`. After each the rest are refitted, so that of two
         units that do the same job, one is kept (optimal brain surgeon).
         """
-        inverse = torch.linalg.inv(self._correlation)
+        inverse = torch.cholesky_inverse(self._factor).contiguous()
         weight = self._weight
         units = torch.arange(len(self._sensitivity), device=weight.device)
         order, harms = [], []
+
+        def in_turn(chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            """The harm of losing each chosen unit after those before it, and the factors that give it."""
+            gone = self.columns(chosen)
+            factor = torch.linalg.cholesky(_part(inverse, gone, gone))
+            moved = torch.linalg.solve_triangular(factor, weight[gone], upper=False)
+            return self._sensitivity[units[chosen]] * moved.reshape(len(chosen), -1).square().sum(1), factor, moved
+
         while len(units):
-            harm = self._sensitivity[units] * self._energy(weight, torch.linalg.inv(self._blocks(inverse)))
-            ranked = harm.argsort()
-            count = max(1, len(units) // (6 * step)) * step
-            going, staying = ranked[:count], ranked[count:]
+            alone = self._sensitivity[units] * self._energy(weight, torch.linalg.inv(self._blocks(inverse)))
+            count = max(1, len(units) // (4 * step)) * step
+            # Each of two twins looks spare when taken alone. In turn, the second doesn't.
+            weak, strong = alone.argsort().tensor_split([2 * count])
+            going, spared = weak[in_turn(weak)[0].argsort()].tensor_split([count])
+            staying = torch.cat([spared, strong])
+            harm, factor, moved = in_turn(going)
             order.append(units[going])
-            harms.append(harm[going])
-            gone, kept = self.columns(going), self.columns(staying)
-            across = inverse[gone][:, kept]
-            takeover = torch.linalg.solve(inverse[gone][:, gone], across)
-            weight = weight[:, kept] - weight[:, gone] @ takeover
-            inverse = inverse[kept][:, kept] - across.T @ takeover
+            harms.append(harm)
+            kept = self.columns(staying)
+            across = torch.linalg.solve_triangular(factor, _part(inverse, self.columns(going), kept), upper=False)
+            weight = weight[kept].addmm_(across.T, moved, alpha=-1)
+            inverse = _part(inverse, kept, kept).addmm_(across.T, across, alpha=-1)
             units = units[staying]
         return torch.cat(order), torch.cat(harms).clamp(min=0)
 
     def without(self, going: Tensor, staying: Tensor) -> tuple[Tensor, Tensor]:
         """The weight and bias with which the `staying` units best do the work of all."""
         gone, kept = self.columns(going), self.columns(staying)
-        rows = self._correlation[kept]
-        takeover = torch.linalg.solve(rows[:, kept], rows[:, gone] @ self._weight[:, gone].T)
-        weight = (self._weight[:, kept] + takeover.T) / self._spread[kept]
+        factor = torch.linalg.cholesky(_part(self._correlation, kept, kept))
+        takeover = torch.cholesky_solve(_part(self._correlation, kept, gone) @ self._weight[gone], factor)
+        weight = (self._weight[kept] + takeover).T / self._spread[kept]
         return weight, self._bias - weight @ self._mean[kept]
 
     def columns(self, units: Tensor) -> Tensor:
@@ -180,6 +206,10 @@ class Refit:
         return matrix.reshape(units, self._size, units, self._size).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
 
     def _energy(self, weight: Tensor, blocks: Tensor) -> Tensor:
-        """For each unit, the variance that its columns of `weight` make from inputs with these covariances."""
-        columns = weight.T.reshape(len(blocks), self._size, -1)
+        """For each unit, the variance that its weights make from inputs with these covariances."""
+        columns = weight.reshape(len(blocks), self._size, -1)
         return ((blocks @ columns) * columns).sum((1, 2))
+
+
+def _part(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    return matrix[rows].gather(1, columns.expand(len(rows), -1))

@@ -23,9 +23,7 @@ class Builder:
         return self.node(kind, *inputs, **attributes).outputs[0]
 
     def node(self, kind: str, *inputs: Any, domain: str = "", outputs: int = 1, **attributes: Any) -> ir.Node:
-        values = [
-            item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs
-        ]
+        values = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]
         node = ir.node(kind, values, attributes, domain=domain, num_outputs=outputs, name=self._name(kind))
         for output in node.outputs:
             output.name = self._name(kind.lower())

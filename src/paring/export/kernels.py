@@ -1,6 +1,7 @@
 """Each of Paring's modules as ONNX Runtime operators."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -20,7 +21,7 @@ def emit(build: Builder, part: nn.Module, inputs: list[ir.Value]) -> ir.Value:
         case Stack():
             return _stack(build, part, *inputs)
         case Linear():
-            return _product(build, part, _encode(build, part, inputs[0]))
+            return _linear(build, part, inputs[0])
         case Table():
             return build.op("Gather", part.weight, inputs[0])
         case IntegerTable():
@@ -37,6 +38,10 @@ def _integer_table(build: Builder, table: IntegerTable, ids: ir.Value) -> ir.Val
         stored = build.constant(codes)
     found = build.op("DequantizeLinear", build.op("Gather", stored, ids), np.float32(1))
     return build.op("Add", build.op("Mul", found, build.op("Gather", table.scale, ids)), table.mean)
+
+
+def _linear(build: Builder, linear: Linear | None, values: ir.Value) -> ir.Value:
+    return _product(build, linear, _encode(build, linear, values)) if linear else values
 
 
 def _encode(build: Builder, linear: Linear, values: ir.Value) -> ir.Value:
@@ -92,9 +97,11 @@ def _packing(build: Builder, stack: Stack, padded: ir.Value, mask: ir.Value | No
 
 def _stack(build: Builder, stack: Stack, padded: ir.Value, mask: ir.Value | None = None) -> ir.Value:
     packing = _packing(build, stack, padded, mask)
-    stream = _pack(build, padded, stack.sublayers[0].width, packing)
+    outer_width = stack.entry.weight.shape[1] if stack.entry else stack.width
+    stream = _linear(build, stack.entry, _pack(build, padded, outer_width, packing))
     for index, layer in enumerate(stack.sublayers):
         stream = _sublayer(build, layer, stream, packing, narrow=index == stack.narrows_at)
+    stream = _linear(build, stack.exit, stream)
     if stack.narrows_at < len(stack.layers):
         return build.op("Unsqueeze", stream, [1])
     return build.op("Gather", stream, packing.slots)
@@ -111,7 +118,7 @@ def _sublayer(build: Builder, layer: Sublayer, stream: ir.Value, packing: _Packi
             mixed = _attention(build, layer, layer.mixer, encoded, packing, narrow)
         else:
             mixed = _activation(build, layer.mixer, _product(build, layer.expand, encoded))
-        branch = _product(build, layer.project, _encode(build, layer.project, mixed))
+        branch = _linear(build, layer.project, mixed)
     else:
         branch = build.constant(layer.project.bias)
     if narrow:
@@ -140,22 +147,24 @@ def _attention(
 ) -> ir.Value:
     inner = layer.units * heads.size
 
-    def by_head(encoded: ir.Value, parts: range, places: ir.Value) -> list[ir.Value]:
-        """Some of queries, keys and values, each (rows, heads, length, size)."""
+    def by_head(parts: range) -> list[ir.Value]:
+        """Some of queries, keys and values, each (length, rows, heads, size), from one product."""
         projected = _product(build, layer.expand, encoded, slice(parts.start * inner, parts.stop * inner))
-        padded = build.op("Gather", build.op("Reshape", projected, [0, -1, heads.size]), places)
-        turned = build.op("Transpose", padded, perm=[0, 2, 1, 3])
-        return list(build.node("Split", turned, outputs=len(parts), num_outputs=len(parts), axis=1).outputs)
+        split = build.op("Reshape", projected, [-1, layer.units, heads.size])
+        # The runtime computes these places once for all layers.
+        places = build.op("Mul", build.op("Transpose", packing.slots), len(parts))
+        return [build.op("Gather", split, build.op("Add", places, part)) for part in range(len(parts))]
 
     if narrow:
         query = _product(build, layer.expand, build.op("Gather", encoded, packing.first), slice(inner))
-        query = build.op("Reshape", query, [0, -1, 1, heads.size])
-        key, value = by_head(encoded, range(1, 3), packing.slots)
+        query = build.op("Reshape", query, [1, -1, layer.units, heads.size])
+        key, value = by_head(range(1, 3))
     else:
-        query, key, value = by_head(encoded, range(3), packing.slots)
-    scores = build.op("FusedMatMul", query, key, domain=RUNTIME_DOMAIN, transB=1, alpha=heads.scale)
-    weights = build.op("Softmax", build.op("Add", scores, packing.score_mask), axis=-1)
-    context = build.op("MatMul", weights, value)
+        query, key, value = by_head(range(3))
+    # `transBatch` reads (length, rows, heads, size) as (rows, heads, length, size), without a copy.
+    fused = partial(build.op, "FusedMatMul", domain=RUNTIME_DOMAIN, transBatchB=1)
+    scores = fused(query, key, transBatchA=1, transB=1, alpha=heads.scale)
+    context = fused(build.op("Softmax", build.op("Add", scores, packing.score_mask), axis=-1), value)
     if narrow:
         return build.op("Reshape", context, [-1, inner])
     return _pack(build, build.op("Transpose", context, perm=[0, 2, 1, 3]), inner, packing)

@@ -71,7 +71,9 @@ class Exporter:
         model.opset_imports.pop(_STAND_IN, None)
         model.opset_imports.update(OPSETS)
         passes.RemoveUnusedNodesPass()(model)
-        passes.DeduplicateHashedInitializersPass()(model)
+        parts = [node.target for node in network.body.graph.find_nodes(op="call_module")]
+        if len(set(parts)) < len(parts):  # a part that runs twice is stored once
+            passes.DeduplicateHashedInitializersPass()(model)
         return save(model, path)
 
 
@@ -96,16 +98,12 @@ def convert(program: ExportedProgram, input_names: list[str], output_name: str) 
     for value in model.graph.inputs:
         assert value.shape is not None
         named = zip(value.shape, ("batch", "length"), strict=False)
-        value.shape = ir.Shape(
-            [*(size if isinstance(size, int) else name for size, name in named), *value.shape[2:]]
-        )
+        value.shape = ir.Shape([*(size if isinstance(size, int) else name for size, name in named), *value.shape[2:]])
     return model
 
 
 def save(model: ir.Model, path: Path) -> Path:
-    weights = sum(
-        value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value
-    )
+    weights = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     path.parent.mkdir(parents=True, exist_ok=True)
     ir.save(model, path, external_data=f"{path.name}.data" if weights > EXTERNAL_DATA_BYTES else None)
     return path

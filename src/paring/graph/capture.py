@@ -140,9 +140,7 @@ def _shape_branches(program: ExportedProgram) -> str:
     values = (node.meta["val"] for node in program.graph.nodes if node.op == "placeholder")
     guards = next(value for value in values if isinstance(value, Tensor)).fake_mode.shape_env.guards  # type: ignore[attr-defined]
     frames = [guard.sloc.framework_loc for guard in guards]
-    places = [
-        _place(frame) for frame in frames if isinstance(frame, traceback.FrameSummary) and _is_users(frame)
-    ]
+    places = [_place(frame) for frame in frames if isinstance(frame, traceback.FrameSummary) and _is_users(frame)]
     return f" at {places[0]}" if places else ""
 
 

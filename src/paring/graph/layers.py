@@ -67,6 +67,18 @@ class IntegerLinear(Linear):
         return Linear(weight if self.smoothing is None else weight * self.smoothing, self.bias)
 
 
+class Readout(nn.Module):
+    """Maps a hidden state to where it is compared with the teacher's. It is trained, but never exported."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
+        self.bias = nn.Parameter(bias.detach().clone())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.weight, self.bias)
+
+
 class Table(nn.Module):
     """An embedding table. It is never trained, so that words the sample lacks keep their meaning."""
 

@@ -96,9 +96,7 @@ def _lift_product_or_table(body: fx.GraphModule, trace: Trace, node: fx.Node) ->
         _replace(body, node, name if weight.op == "get_attr" else f"{name}_{weight.name}", part, (source,))
 
 
-def _replace(
-    body: fx.GraphModule, node: fx.Node, name: str, part: nn.Module, inputs: tuple[fx.Node, ...]
-) -> None:
+def _replace(body: fx.GraphModule, node: fx.Node, name: str, part: nn.Module, inputs: tuple[fx.Node, ...]) -> None:
     name = re.sub(r"\W", "_", name)
     body.add_submodule(name, part)
     with body.graph.inserting_after(node):

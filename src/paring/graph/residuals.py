@@ -1,6 +1,7 @@
 """Finding residual sublayers by data flow. A find counts only if its rebuilt form gives the same values."""
 
 from dataclasses import dataclass
+from itertools import permutations
 
 import torch
 from torch import Tensor, fx, nn
@@ -58,7 +59,7 @@ def is_constant(node: fx.Node) -> bool:
 
 def is_linear(node: fx.Node) -> bool:
     """A product with fixed weights."""
-    return operator(node) == "linear" and all(map(is_constant, node.all_input_nodes[1:]))
+    return operator(node) == "linear" and all(map(is_constant, node.all_input_nodes[1:])) and bool(weight_origins(node))
 
 
 def weight_origins(node: fx.Node) -> list[fx.Node]:
@@ -77,22 +78,20 @@ def find_sublayers(graph: fx.Graph, trace: Trace) -> tuple[list[Found], list[tup
     for node in graph.nodes:
         if operator(node) != "add" or len(node.all_input_nodes) != 2:
             continue
-        left, right = node.all_input_nodes
-        branch = _branch(node, left, right) or _branch(node, right, left)
-        if branch is None or trace[branch.start].ndim != 3:
-            continue
-        outcome = _rebuild(branch, trace)
-        if isinstance(outcome, Found):
-            found.append(outcome)
-        else:
-            refused.append((branch.project, outcome))
+        for start, added in permutations(node.all_input_nodes):
+            project = before_layout(added)
+            if not is_linear(project) or project not in reachable([start], data_users) - {start}:
+                continue
+            branch = _branch(node, start, project) if trace[start].ndim == 3 else None
+            outcome = _rebuild(branch, trace) if branch else "it isn't two products with at most a plain layer norm"
+            if isinstance(outcome, Found):
+                found.append(outcome)
+            else:
+                refused.append((project, outcome))
     return found, refused
 
 
-def _branch(total: fx.Node, start: fx.Node, added: fx.Node) -> _Branch | None:
-    project = before_layout(added)
-    if not is_linear(project):
-        return None
+def _branch(total: fx.Node, start: fx.Node, project: fx.Node) -> _Branch | None:
     downstream = reachable([start], data_users) - {start}
     region = reachable(
         project.all_input_nodes[:1],

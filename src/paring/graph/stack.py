@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from paring.graph.layers import Linear
+from paring.graph.layers import Linear, Readout
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -105,6 +105,7 @@ class Sublayer(nn.Module):
         self.project = project
         self.norm_before = norm_before
         self.norm_after = norm_after
+        self.readout: Readout | None = None
 
     @property
     def attends(self) -> bool:
@@ -118,12 +119,15 @@ class Sublayer(nn.Module):
     def width(self) -> int:
         return self.project.weight.shape[0]
 
-    def resize(self, units: int) -> None:
-        """Make room for this many units, all zero."""
+    def resize(self, units: int, width: int) -> None:
+        """Take this shape, with blank weights."""
         inner = units * self.mixer.size
         zeros = self.project.weight.new_zeros
-        self.expand = Linear(zeros(inner * (3 if self.attends else 1), self.width))
-        self.project = Linear(zeros(self.width, inner))
+        self.expand = Linear(zeros(inner * (3 if self.attends else 1), width))
+        self.project = Linear(zeros(width, inner))
+        self.norm_before, self.norm_after = (
+            norm and nn.LayerNorm(width, norm.eps) for norm in (self.norm_before, self.norm_after)
+        )
 
     def forward(self, stream: Tensor, packing: Packing, narrow: bool) -> Tensor:
         """(tokens, width) to the same; to (rows, width), each row's first token, if `narrow`."""
@@ -143,6 +147,13 @@ class Stack(nn.Module):
         self.layers = nn.ModuleList(sublayers)
         self.first_only = first_only
         self.mask_marks_padding = mask_marks_padding
+        # Into and out of a residual stream that is narrower than the model around it.
+        self.entry: Linear | None = None
+        self.exit: Linear | None = None
+
+    @property
+    def width(self) -> int:
+        return self.sublayers[0].width
 
     @property
     def sublayers(self) -> list[Sublayer]:
@@ -161,10 +172,11 @@ class Stack(nn.Module):
         else:
             real = mask.reshape(padded.shape[:2]).bool() ^ self.mask_marks_padding
         packing = Packing.of(real)
-        stream = packing.pack(padded)
+        stream = self.entry(packing.pack(padded)) if self.entry else packing.pack(padded)
         if torch.is_grad_enabled() and torch.is_autocast_enabled(stream.device.type):
             stream = stream.to(torch.get_autocast_dtype(stream.device.type))  # half the memory traffic
         narrows_at = self.narrows_at
         for index, layer in enumerate(self.layers):
             stream = layer(stream, packing, index == narrows_at)
+        stream = (self.exit(stream) if self.exit else stream).to(padded.dtype)
         return stream[:, None] if narrows_at < len(self.layers) else packing.pad(stream)

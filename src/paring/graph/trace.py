@@ -19,9 +19,7 @@ def argument(node: fx.Node, name: str) -> Any:
     assert isinstance(node.target, torch._ops.OpOverload)
     for index, declared in enumerate(node.target._schema.arguments):
         if declared.name == name:
-            return (
-                node.args[index] if index < len(node.args) else node.kwargs.get(name, declared.default_value)
-            )
+            return node.args[index] if index < len(node.args) else node.kwargs.get(name, declared.default_value)
     raise KeyError(name)
 
 

@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from paring.distill.run import cost_of, distill
+from paring.distill.budget import cost_of
+from paring.distill.run import distill
 from paring.graph.capture import Batch
+from paring.graph.layers import IntegerTable
 from paring.graph.network import Network
 from paring.plan import describe
 from paring.plan.checking import Candidate
 from paring.plan.job import Job
-from paring.plan.ladder import AIM_WITH_LABELS, AIM_WITHOUT_LABELS, Ladder, Rung
+from paring.plan.ladder import AIMS_WITH_LABELS, AIMS_WITHOUT_LABELS, Ladder, Rung
 from paring.plan.latency import PriceList
 from paring.plan.original import Original
 from paring.plan.steering import Steering
@@ -29,16 +31,16 @@ from paring.train.teacher import Teacher
 
 _SAMPLE_ROWS = 256
 _SAMPLE_BATCHES = 6
-_STEERING_SHARE = 0.01  # of the time, for one pass of the teacher over the steering rows
-_RETRAINING_SHARE = 0.04
-# 4-bit tables are used if they alone leave the outputs this close, on a scale where a blind guess is 1.
-_TABLE_DIVERGENCE = 0.02
+_STEERING_SHARE = 0.005  # of the time, for one pass of the teacher over the steering rows
+_RETRAINING_SHARE = 0.03
+# Tables go to 4 bits if that alone causes no more strain than this. It buys size and no speed, so tables
+# that are small at 8 bits get less leeway.
+_TABLE_STRAIN, _SMALL_TABLE_STRAIN = 0.6, 0.1
+_SMALL_TABLE_BYTES = 16_000_000
 
 
 class Workshop:
-    def __init__(
-        self, job: Job, original: Original, device: torch.device, folder: Path, progress: Progress
-    ) -> None:
+    def __init__(self, job: Job, original: Original, device: torch.device, folder: Path, progress: Progress) -> None:
         self._job = job
         self._original = original
         self._float = original.network.copy().to(device)
@@ -60,6 +62,7 @@ class Workshop:
         self._progress("Quantizing the whole model")
         started = time.monotonic()
         whole = self._float.copy()
+        self._teacher.enrol(whole)
         quantize_tables(whole, 8)
         quantize_products(whole, self._sample)
         made = [self._export("int8", whole)]
@@ -72,13 +75,9 @@ class Workshop:
             for index, rung in enumerate(rungs):
                 self._progress("Quantizing the pruned models")
                 quantize_products(rung.network, self._sample)
-                share = Period.lasting(
-                    min(retraining, period.left() - finishing * rung.cost) / (len(rungs) - index)
-                )
+                share = Period.lasting(min(retraining, period.left() - finishing * rung.cost) / (len(rungs) - index))
                 network = self._retrain(rung.network, lessons, share)
-                made.append(
-                    self._export(f"int8, layers cut to {rung.cost:.0%}", network, network is not rung.network)
-                )
+                made.append(self._export(f"int8, layers cut to {rung.cost:.0%}", network, network is not rung.network))
             if (
                 not rungs
                 and (network := self._retrain(whole, lessons, Period.lasting(min(retraining, period.left()))))
@@ -90,9 +89,7 @@ class Workshop:
     def _retrain(self, network: Network, lessons: Lessons, period: Period) -> Network:
         if period.left() < 20 * self._teacher.seconds_per_batch:
             return network
-        return retrain(
-            network, lessons, error=self._steering.divergence, period=period, progress=self._progress
-        )
+        return retrain(network, lessons, error=self._steering.divergence, period=period, progress=self._progress)
 
     def _distill(self, lessons: Lessons, period: Period) -> list[Rung]:
         job = self._job
@@ -105,26 +102,26 @@ class Workshop:
         self._progress("Measuring what each head and neuron costs")
         prices = PriceList(self._float, self._typical_mask(), job.options.serve_threads, next(self._folders))
         student = self._student()
-        aim = AIM_WITHOUT_LABELS if job.labels is None else AIM_WITH_LABELS
-        ladder = Ladder(
-            student, lambda: self._steering.strain(student), lambda: cost_of(student, prices), aim
-        )
-        distill(
+        self._teacher.enrol(student)
+        aims = AIMS_WITHOUT_LABELS if job.labels is None else AIMS_WITH_LABELS
+        ladder = Ladder(student, lambda: self._steering.strain(student), lambda: cost_of(student, prices), aims)
+        stages = distill(
             student,
             lessons,
             pricing=prices,
-            keep=ladder.keep,
+            guide=ladder,
             period=period,
             seed=job.options.seed,
             progress=self._progress,
         )
-        return ladder.rungs()
+        return ladder.climb(stages)
 
     def _student(self) -> Network:
         """Tables are rounded before training, so that the layers learn to live with it."""
         student = self._float.copy()
         quantize_tables(student, 4)
-        if self._steering.divergence(student) > _TABLE_DIVERGENCE:
+        small = sum(table.codes.numel() for table in student.find(IntegerTable).values()) < _SMALL_TABLE_BYTES
+        if self._steering.strain(student) > (_SMALL_TABLE_STRAIN if small else _TABLE_STRAIN):
             student = self._float.copy()
             quantize_tables(student, 8)
         return student
@@ -133,11 +130,12 @@ class Workshop:
         """The real tokens of the serving batch that has the median number of them."""
         feeds = serving_feeds(self._job.encoder, self._steering.rows, self._job.options.batch_size)
         shapes = (next(iter(feed.values())).shape[:2] for feed in feeds)
-        masks = [
-            feed.get("attention_mask", np.ones(shape)) != 0 for feed, shape in zip(feeds, shapes, strict=True)
-        ]
+        masks = [feed.get("attention_mask", np.ones(shape)) != 0 for feed, shape in zip(feeds, shapes, strict=True)]
         return sorted(masks, key=np.sum)[len(masks) // 2]
 
     def _export(self, name: str, network: Network, retrained: bool = False) -> Candidate:
+        network = network.copy()
+        for layer, _ in network.sublayers():
+            layer.readout = None
         file = self._original.exporter.write(network, next(self._folders) / MODEL_FILE)
         return Candidate(name, network, file, describe.steps(self._float, network, retrained=retrained))

@@ -35,9 +35,7 @@ class Checker:
         self.original = original
         start = time.monotonic()
         chunks = []
-        for chunk in run_chunks(
-            Session(original.file, job.options.threads), job.encoder, job.check, _CHUNK_ROWS
-        ):
+        for chunk in run_chunks(Session(original.file, job.options.threads), job.encoder, job.check, _CHUNK_ROWS):
             chunks.append(chunk)
             if time.monotonic() > start + seconds:
                 break
@@ -49,9 +47,7 @@ class Checker:
             )
         used = slice(len(outputs))
         self.rows = job.check.take(used)
-        self._judge = Judge(
-            job.task, job.metric, job.floor, outputs, None if job.labels is None else job.labels[used]
-        )
+        self._judge = Judge(job.task, job.metric, job.floor, outputs, None if job.labels is None else job.labels[used])
         self._qualities = {original.file: self._judge(outputs)}
         self._speeds: dict[Path, list[Speed]] = {}
 
@@ -65,9 +61,7 @@ class Checker:
 
     def quality(self, candidate: Candidate) -> Quality:
         if candidate.file not in self._qualities:
-            outputs = run_rows(
-                Session(candidate.file, self._job.options.threads), self._job.encoder, self.rows
-            )
+            outputs = run_rows(Session(candidate.file, self._job.options.threads), self._job.encoder, self.rows)
             self._qualities[candidate.file] = self._judge(outputs)
         return self._qualities[candidate.file]
 
@@ -85,6 +79,4 @@ class Checker:
 
     def measured(self, candidate: Candidate) -> Measured:
         file = candidate.file
-        return Measured(
-            candidate.name, file_megabytes(file), self._speeds.get(file, []), self._qualities.get(file)
-        )
+        return Measured(candidate.name, file_megabytes(file), self._speeds.get(file, []), self._qualities.get(file))

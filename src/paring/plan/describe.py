@@ -9,7 +9,9 @@ from paring.report.measurements import Layer
 
 def layers(original: Network, compressed: Network) -> list[Layer]:
     return [
-        Layer(before.name, "heads" if before.attends else "neurons", before.units, after.units)
+        Layer(
+            before.name, "heads" if before.attends else "neurons", before.units, after.units, before.width, after.width
+        )
         for (before, _), (after, _) in zip(original.sublayers(), compressed.sublayers(), strict=True)
     ]
 
@@ -31,15 +33,16 @@ def steps(original: Network, compressed: Network, *, retrained: bool) -> list[st
             if (kind := [layer for layer in cut if layer.unit == unit])
         ]
         said.append(f"Distilled while pruning, down to {' and '.join(kept)}.")
+    for before, after in {(layer.width_before, layer.width_after) for layer in cut}:
+        if after < before:
+            said.append(f"The residual stream was narrowed from {before:,} to {after:,} channels while distilling.")
     if products := compressed.find(IntegerLinear):
         said.append(
             f"{len(products)} matrix products run in integers (7-bit weights, 8-bit activations with fixed ranges)"
             + (", retrained without labels." if retrained else ".")
         )
     for table in compressed.find(IntegerTable).values():
-        said.append(
-            f"An embedding table keeps all of its {len(table.codes):,} entries, at {table.bits} bits."
-        )
+        said.append(f"An embedding table keeps all of its {len(table.codes):,} entries, at {table.bits} bits.")
     return said
 
 

@@ -62,16 +62,12 @@ def evaluate(
             quality = Judge(task, measure, floor, wanted, labels)(outputs)
             score = quality.compressed
         elif labels is not None:
-            score = 100 * measure.scorer(run_rows(predictor.session, encoder, rows), labels)(
-                np.arange(len(rows))
-            )
+            score = 100 * measure.scorer(run_rows(predictor.session, encoder, rows), labels)(np.arange(len(rows)))
         del predictor  # its threads would spin on into the timing
         sessions = {name: Session(file, serve_threads, takes_turns=True) for name, file in files.items()}
         speeds = time_serving(sessions, encoder, rows, batch_size, _TIMING_SECONDS * len(files))
         measured = {
-            name: Measured(
-                name, file_megabytes(file), speeds[name], quality if name == "compressed" else None
-            )
+            name: Measured(name, file_megabytes(file), speeds[name], quality if name == "compressed" else None)
             for name, file in files.items()
         }
     name = None if score is None else measure.name

@@ -51,9 +51,7 @@ def prepare(model: Model, data: Any, eval_data: Any, tokenizer: Any, options: Op
     split: Split = split_rows(rows, given, generator)
     encoder = source.encoder(rows, options.max_length)
     task = choose_task(source, options.task, encoder, split.train)
-    check, labels = (
-        (split.check, None) if options.metric == task.likeness().name else with_labels(split.check, task)
-    )
+    check, labels = (split.check, None) if options.metric == task.likeness().name else with_labels(split.check, task)
     if len(check) < FEWEST_CHECK_ROWS:
         raise InputError(
             f"Too few labelled rows in {check.origin}: the check needs at least {FEWEST_CHECK_ROWS}. "

@@ -1,86 +1,118 @@
-"""What a head and a neuron cost, measured in the runtime as the model will be served."""
+"""What heads, neurons and residual channels cost, measured in the runtime as the model will be served."""
 
-import copy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import torch
+from numpy.typing import NDArray
+from torch import nn
 
 from paring.distill.budget import Price, unit_step
 from paring.export.builder import OPSETS, Builder
 from paring.export.kernels import emit
 from paring.export.onnx_file import save
-from paring.graph.layers import IntegerLinear
+from paring.graph.layers import IntegerLinear, Linear
 from paring.graph.network import Network
 from paring.graph.stack import Heads, Neurons, Stack, Sublayer
-from paring.runtime.session import Session
+from paring.runtime.session import Feed, Session
 from paring.runtime.timing import time_in_turns
 
 _COPIES = 4  # of the timed sublayer in one graph, so that it stands out from the cost of a call
-_SECONDS_EACH = 0.25
+_SECONDS_EACH = 0.4
+_NARROW_SHARE = 1 / 3
 
 
 class PriceList:
-    """Prices for the sublayers of a network and of its pruned descendants. Each kind is measured once.
+    """Prices for the sublayers of a network and of its pruned descendants.
 
+    Each kind of sublayer is timed with no, few and many units, at two widths; the rest is interpolated.
     `mask` (rows, length) marks the real tokens of a typical batch.
     """
 
-    def __init__(self, original: Network, mask: np.ndarray, threads: int | None, scratch: Path) -> None:
+    def __init__(self, original: Network, mask: NDArray[np.bool_], threads: int | None, scratch: Path) -> None:
         self._mask = mask
         self._threads = threads
         self._scratch = scratch
-        self._units = {layer.name: layer.units for layer, _ in original.sublayers()}
-        self._known: dict[tuple[Heads | Neurons, int, bool], Price] = {}
+        self._kinds = {layer.name: (layer.mixer, layer.width) for layer, _ in original.sublayers()}
+        examples = {self._kinds[layer.name]: layer for layer, _ in original.sublayers()}
+        narrows = any(narrow for _, narrow in original.sublayers())
+        self._measured = {
+            (kind, narrow): self._measure(layer, narrow)
+            for kind, layer in examples.items()
+            for narrow in {False, narrows}
+        }
 
     def __call__(self, network: Network) -> dict[Sublayer, Price]:
-        return {layer: self._price(layer, narrow) for layer, narrow in network.sublayers()}
+        prices = {layer: self._price(layer, narrow) for layer, narrow in network.sublayers()}
+        for stack in network.find(Stack).values():
+            neurons = next((layer for layer in stack.sublayers if not layer.attends), None)
+            if stack.entry and neurons:
+                # The product into or out of a narrowed stream is as a neuron's for each outer channel.
+                # A neuron has two products and an activation.
+                channels = stack.entry.weight.shape[1] * (1 if stack.first_only else 2)
+                base = prices[neurons].base + channels * self._price(neurons, False).per_unit / 3
+                prices[neurons] = replace(prices[neurons], base=base)
+        return prices
 
     def _price(self, layer: Sublayer, narrow: bool) -> Price:
-        kind = (layer.mixer, layer.width, narrow)
-        if kind not in self._known:
-            self._known[kind] = self._measure(layer, narrow)
-        return self._known[kind]
+        kind = self._kinds[layer.name]
+        thin, full = self._measured[kind, narrow]
+        way = max(0.0, layer.width / kind[1] - _NARROW_SHARE) / (1 - _NARROW_SHARE)
+        return Price(*map(float, thin + way * (full - thin)))
 
-    def _measure(self, layer: Sublayer, narrow: bool) -> Price:
+    def _measure(self, layer: Sublayer, narrow: bool) -> NDArray[np.float64]:
+        """(2, 3): the fields of a price, at the narrow and at the full width."""
         few = unit_step(layer)
-        many = max(4 * few, self._units[layer.name] // (2 if layer.attends else 4))
-        # Only the last attention can narrow.
-        copies = 1 if narrow and layer.attends else _COPIES
-        sessions = {units: self._session(layer, units, copies, narrow) for units in (0, few, many)}
-        stream = np.random.default_rng(0).standard_normal((*self._mask.shape, layer.width), np.float32)
-        speeds = time_in_turns(sessions, [{"stream": stream, "mask": self._mask}], _SECONDS_EACH)
-        none, low, high = (speeds[units].median_ms / copies for units in (0, few, many))
+        counts = (0, few, max(4 * few, layer.units // 2))
+        widths = (max(1, round(layer.width * _NARROW_SHARE)), layer.width)
+        copies = 1 if narrow and layer.attends else _COPIES  # only the last attention can narrow
+        graphs = {
+            (w, n): _Timed(self._session(layer, n, w, copies, narrow), self._mask, w) for w in widths for n in counts
+        }
+        speeds = time_in_turns(graphs, [{"mask": self._mask}], _SECONDS_EACH)
+        none, low, high = np.array([[speeds[w, n].median_ms / copies for w in widths] for n in counts])
         # In a tiny layer, noise could make units seem free.
-        per_unit = max(high - low, 0.02 * high) / (many - few)
-        return Price(fixed=max(0.0, low - none - few * per_unit), per_unit=per_unit)
+        per_unit = np.maximum(high - low, 0.02 * high) / (counts[2] - few)
+        # About half of an empty graph's time goes to the call and the packing.
+        base = none * (0.0 if narrow else 0.5)
+        return np.sort(np.stack([base, np.maximum(0, low - none - few * per_unit), per_unit], 1), axis=0)
 
-    def _session(self, layer: Sublayer, units: int, copies: int, narrow: bool) -> Session:
-        layers = [_blank(layer, layer.mixer, units) for _ in range(copies)]
-        if narrow:
-            layers.insert(0, _blank(layer, Heads(16, 1.0), 1))
-        stream = ir.val("stream", ir.DataType.FLOAT, ["batch", "length", layer.width])
+    def _session(self, like: Sublayer, units: int, width: int, copies: int, narrow: bool) -> Session:
+        layers = [_blank(like.mixer, units, width) for _ in range(copies)]
+        stack = Stack(
+            [_blank(Heads(16, 1.0), 1, width), *layers] if narrow else layers,
+            first_only=narrow,
+            mask_marks_padding=False,
+        )
+        stream = ir.val("stream", ir.DataType.FLOAT, ["batch", "length", width])
         mask = ir.val("mask", ir.DataType.BOOL, ["batch", "length"])
         graph = ir.Graph([stream, mask], [], nodes=[], opset_imports=OPSETS, name="timing")
-        output = emit(
-            Builder(graph, "timing"),
-            Stack(layers, first_only=narrow, mask_marks_padding=False),
-            [stream, mask],
-        )
+        output = emit(Builder(graph, "timing"), stack, [stream, mask])
         output.dtype = ir.DataType.FLOAT
         graph.outputs.append(output)
-        path = save(ir.Model(graph, ir_version=10), self._scratch / "timing.onnx")
-        return Session(path, self._threads, takes_turns=True)
-
-
-def _blank(like: Sublayer, mixer: Heads | Neurons, units: int) -> Sublayer:
-    """An integer sublayer of zeros: only its shape decides its speed."""
-    layer = copy.deepcopy(like, {id(like.expand): like.expand, id(like.project): like.project})
-    layer.mixer = mixer
-    layer.resize(units)
-    if units:
-        layer.expand, layer.project = (
-            IntegerLinear(p.weight, p.bias, None) for p in (layer.expand, layer.project)
+        return Session(
+            save(ir.Model(graph, ir_version=10), self._scratch / "timing.onnx"), self._threads, takes_turns=True
         )
-    return layer.to(torch.device("cpu"))
+
+
+class _Timed:
+    """A session with a stream of its own width."""
+
+    def __init__(self, session: Session, mask: NDArray[np.bool_], width: int) -> None:
+        self._session = session
+        self._stream = np.random.default_rng(0).standard_normal((*mask.shape, width), np.float32)
+
+    def __call__(self, feed: Feed) -> None:
+        self._session(feed | {"stream": self._stream})
+
+
+def _blank(mixer: Heads | Neurons, units: int, width: int) -> Sublayer:
+    """An integer sublayer of zeros: only its shape decides its speed."""
+    nothing = Linear(torch.zeros(0, 0))
+    layer = Sublayer("", nothing, mixer, nothing, norm_before=None, norm_after=nn.LayerNorm(width))
+    layer.resize(units, width)
+    if units:
+        layer.expand, layer.project = (IntegerLinear(it.weight, it.bias, None) for it in (layer.expand, layer.project))
+    return layer

@@ -48,15 +48,11 @@ def choose_task(source: Source, asked: str | None, encoder: Encoder, rows: Rows)
 
 def export_original(source: Source, task: Task, encoder: Encoder, rows: Rows, folder: Path) -> Original:
     encoded = encoder(rows.take(np.arange(5) % len(rows)))
-    example = (
-        made_up_batch(encoder) if isinstance(encoder, TextEncoder) else to_batch(encoded.feed([0, 1, 2]))
-    )
+    example = made_up_batch(encoder) if isinstance(encoder, TextEncoder) else to_batch(encoded.feed([0, 1, 2]))
     if isinstance(source.module, Network):
         network = source.module.to_float()
         exporter = Exporter(network, example, task.output_name)
         return Original(network, exporter, exporter.write(source.module, folder / MODEL_FILE))
-    network, program = capture(
-        source.module, example, [to_batch(encoded.feed(some)) for some in ([3], range(5))]
-    )
+    network, program = capture(source.module, example, [to_batch(encoded.feed(some)) for some in ([3], range(5))])
     file = save(convert(program, list(example), task.output_name), folder / MODEL_FILE)
     return Original(network, Exporter(network, example, task.output_name), file)

@@ -6,15 +6,17 @@ from functools import partial
 import numpy as np
 import torch
 
+from paring.data.rows import text_rows
 from paring.graph.network import Network
 from paring.plan.job import Job
 from paring.plan.verdict import Judge
 from paring.runtime.encoding import run_chunks, run_rows
 from paring.tasks.task import Array
+from paring.train.augment import remix
 from paring.train.devices import run_network
 from paring.train.teacher import Teacher
 
-_CHUNK_ROWS = 250
+_CHUNK_ROWS = 500
 
 
 class Steering:
@@ -22,20 +24,25 @@ class Steering:
 
     def __init__(self, job: Job, teacher: Teacher, seconds: float) -> None:
         end = time.monotonic() + seconds
+        rows = job.steer
+        if rows.is_text and job.check_is_given:
+            # The original may know these rows by heart, and would then agree with a damaged copy on them.
+            # Remixed ones stand in for the unseen rows of the check.
+            mixed = remix(rows, len(rows), np.random.default_rng(job.options.seed))
+            pairs = zip(rows.inputs.values(), mixed.inputs.values(), strict=True)
+            rows = text_rows(*(np.stack(pair, 1).ravel() for pair in pairs))
         chunks = []
-        for chunk in run_chunks(partial(run_network, teacher.network), job.encoder, job.steer, _CHUNK_ROWS):
+        for chunk in run_chunks(partial(run_network, teacher.network), job.encoder, rows, _CHUNK_ROWS):
             chunks.append(chunk)
             if time.monotonic() > end:
                 break
         self._wanted = np.concatenate(chunks)
-        self.rows = job.steer.take(slice(len(self._wanted)))
+        self.rows = rows.take(slice(len(self._wanted)))
         self._encoder = job.encoder
         self._teacher = teacher
         # Labels would mislead here, since the original may have been trained on these very rows.
         likeness = job.task.likeness()
-        self._judge = Judge(
-            job.task, likeness, likeness.floor * job.floor / job.metric.floor, self._wanted, None
-        )
+        self._judge = Judge(job.task, likeness, likeness.floor * job.floor / job.metric.floor, self._wanted, None)
 
     def strain(self, network: Network) -> float:
         """The likeness lost, as a share of what the job's floor comes to without labels."""

@@ -81,9 +81,7 @@ class Judge:
         if harmed or not usable or not drop <= self.floor:
             verdict = "missed"
         needed = rows_to_prove(drop, standard_error, count, self.floor) if verdict == "likely" else None
-        return Quality(
-            self.metric.name, original, compressed, drop, bound, self.floor, verdict, count, needed, harmed
-        )
+        return Quality(self.metric.name, original, compressed, drop, bound, self.floor, verdict, count, needed, harmed)
 
     @cached_property
     def _before(self) -> Scorer:

@@ -65,9 +65,7 @@ def quantize_products(network: Network, batches: Iterable[Batch]) -> None:
         for batch in batches:
             network(**batch)
     for path in list(samples):
-        network.set_submodule(
-            path, calibrate(products[path], torch.cat(samples.pop(path)), torch.cat(extremes[path]))
-        )
+        network.set_submodule(path, calibrate(products[path], torch.cat(samples.pop(path)), torch.cat(extremes[path])))
 
 
 @torch.no_grad()
@@ -88,9 +86,7 @@ def _smoothing(weight: Tensor, extremes: Tensor) -> Tensor:
     return (gain.clamp(min=float(gain.max()) * 1e-4 + 1e-12) / reach).sqrt()
 
 
-def _fit(
-    product: Linear, samples: Tensor, extremes: Tensor, smoothing: Tensor | None
-) -> tuple[IntegerLinear, float]:
+def _fit(product: Linear, samples: Tensor, extremes: Tensor, smoothing: Tensor | None) -> tuple[IntegerLinear, float]:
     """An integer product, and its squared error as a share of the float output's variance."""
     factors = torch.ones_like(samples[0]) if smoothing is None else smoothing
     integer = IntegerLinear(product.weight / factors, product.bias.clone(), smoothing)

@@ -21,7 +21,7 @@ def retrain(
 ) -> Network:
     """Train weights, scales and offsets for the period. Returns whichever state has the lower `error`."""
     before = error(network)
-    measuring = period.end - period.start - period.left()
+    measuring = period.length - period.left()
     trained = network.copy()
     training = Period.lasting(period.left() - measuring)
     train(

@@ -42,6 +42,8 @@ class Layer:
     unit: Literal["heads", "neurons"]
     before: int
     after: int
+    width_before: int  # of the residual stream
+    width_after: int
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,7 @@ def comparison(model: Measured, original: Measured | None) -> list[list[str]]:
         lines.append([what, *(shown if original else shown[1:2])])
 
     if quality := model.quality:
-        add(
-            quality.metric.capitalize(), quality.original, quality.compressed, 2, f"{0.0 - quality.drop:+.2f}"
-        )
+        add(quality.metric.capitalize(), quality.original, quality.compressed, 2, f"{0.0 - quality.drop:+.2f}")
     base = original or model
     for old, new in zip(base.speeds, model.speeds, strict=True):
         batch = f"Batch {new.batch_size}"
@@ -55,15 +53,9 @@ def candidate_lines(report: Report) -> list[list[str]]:
     for item in report.candidates:
         judged = ["not checked", "", ""]
         if quality := item.quality:
-            verdict = (
-                f"missed: {', '.join(quality.harmed_classes[:3])}"
-                if quality.harmed_classes
-                else quality.verdict
-            )
+            verdict = f"missed: {', '.join(quality.harmed_classes[:3])}" if quality.harmed_classes else quality.verdict
             judged = [verdict, f"{quality.drop:.2f}", f"{quality.bound:.2f}"]
-        speedup = (
-            f"{report.original.speeds[0].median_ms / item.speeds[0].median_ms:.1f}x" if item.speeds else ""
-        )
+        speedup = f"{report.original.speeds[0].median_ms / item.speeds[0].median_ms:.1f}x" if item.speeds else ""
         chosen = " (chosen)" if item == report.compressed else ""
         lines.append([item.name + chosen, *judged, speedup, f"{item.megabytes:.1f}"])
     return lines

@@ -58,9 +58,7 @@ class TextEncoder:
         self.tokenizer = tokenizer
         self.inputs = inputs
         tokenizer.no_padding()
-        tokenizer.enable_truncation(
-            inputs.max_length, direction=(tokenizer.truncation or {}).get("direction", "right")
-        )
+        tokenizer.enable_truncation(inputs.max_length, direction=(tokenizer.truncation or {}).get("direction", "right"))
 
     def __call__(self, rows: Rows) -> Encoded:
         if not rows.is_text:
@@ -68,9 +66,7 @@ class TextEncoder:
         columns = [column.tolist() for column in rows.inputs.values()]
         if self.inputs.pairs and len(columns) == 1:
             raise InputError(f"The model was made for pairs of texts, and {rows.origin} has single ones.")
-        encodings = self.tokenizer.encode_batch_fast(
-            list(zip(*columns, strict=True)) if columns[1:] else columns[0]
-        )
+        encodings = self.tokenizer.encode_batch_fast(list(zip(*columns, strict=True)) if columns[1:] else columns[0])
         lengths = np.fromiter(map(len, encodings), np.intp, len(encodings))
 
         def feed(chosen: Sequence[int] | NDArray[np.intp]) -> Feed:
@@ -95,17 +91,11 @@ class ArrayEncoder:
 
     def __call__(self, rows: Rows) -> Encoded:
         if rows.is_text:
-            raise InputError(
-                f"The model takes arrays ({', '.join(self.inputs)}), and {rows.origin} holds text."
-            )
-        given = {
-            name if name != UNNAMED else next(iter(self.inputs)): array for name, array in rows.inputs.items()
-        }
+            raise InputError(f"The model takes arrays ({', '.join(self.inputs)}), and {rows.origin} holds text.")
+        given = {name if name != UNNAMED else next(iter(self.inputs)): array for name, array in rows.inputs.items()}
         for name, spec in self.inputs.items():
             if name not in given or given[name].ndim != len(spec.shape) + 1:
-                raise InputError(
-                    f"The model needs an input {name!r} with rows shaped like {tuple(spec.shape)}."
-                )
+                raise InputError(f"The model needs an input {name!r} with rows shaped like {tuple(spec.shape)}.")
         arrays = {name: given[name].astype(spec.dtype, copy=False) for name, spec in self.inputs.items()}
         # An image or a vector counts as a short sentence, so that it makes a batch of a usual size.
         first = next(iter(arrays.values()))

@@ -11,11 +11,7 @@ from paring.runtime.manifest import MANIFEST_FILE, read_manifest
 
 def check_destination(folder: Path) -> None:
     """Refuse anything but a new folder, an empty one, or an earlier output with nothing added to it."""
-    parent = (
-        next(path for path in folder.resolve().parents if path.exists())
-        if folder.resolve().parents
-        else folder
-    )
+    parent = next(path for path in folder.resolve().parents if path.exists()) if folder.resolve().parents else folder
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"The output can't be written: {parent} is not a writable folder.")
     if not folder.exists():
@@ -24,9 +20,7 @@ def check_destination(folder: Path) -> None:
         raise InputError(f"The output {folder} is a file. Name a new or empty folder.")
     own = {MANIFEST_FILE, *read_manifest(folder).files} if (folder / MANIFEST_FILE).is_file() else set()
     if foreign := sorted(path.name for path in folder.iterdir() if path.name not in own):
-        raise InputError(
-            f"The output folder {folder} already holds {', '.join(foreign[:3])}. Name a new or empty one."
-        )
+        raise InputError(f"The output folder {folder} already holds {', '.join(foreign[:3])}. Name a new or empty one.")
 
 
 def publish(finished: Path, folder: Path) -> None:

@@ -48,6 +48,7 @@ class Edits:
     """What turns the captured original into the compressed network. Keys are names of its parts."""
 
     units: dict[str, int]
+    widths: dict[str, int]  # of the stacks that were narrowed
     integer_products: list[str]
     table_bits: dict[str, int]
 
@@ -78,6 +79,4 @@ def read_manifest(folder: Path) -> Manifest:
             return TypeAdapter(Manifest).validate_python(stored)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. Copy or make the folder again.") from error
-    raise InputError(
-        f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Paring."
-    )
+    raise InputError(f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Paring.")

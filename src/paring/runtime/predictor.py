@@ -44,9 +44,7 @@ class Predictor:
 
     def _rows(self, inputs: Any, text_column: Columns) -> Rows:
         inputs = [inputs] if isinstance(inputs, str) else inputs
-        rows = read_rows(
-            inputs, text_column=text_column, usual_columns=self.manifest.text_columns, labelled=False
-        )
+        rows = read_rows(inputs, text_column=text_column, usual_columns=self.manifest.text_columns, labelled=False)
         if not len(rows):
             raise InputError("There is nothing to predict: the inputs have no rows.")
         return rows

@@ -75,7 +75,5 @@ def time_serving(
 ) -> dict[_Key, list[Speed]]:
     """Each model's speed at `batch_size`, and then at the batch size that shows throughput."""
     sizes = list(dict.fromkeys([batch_size, THROUGHPUT_BATCH]))
-    speeds = [
-        time_in_turns(models, serving_feeds(encoder, rows, size), seconds / len(sizes)) for size in sizes
-    ]
+    speeds = [time_in_turns(models, serving_feeds(encoder, rows, size), seconds / len(sizes)) for size in sizes]
     return {key: [speed[key] for speed in speeds] for key in models}

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from paring.graph.layers import IntegerLinear, IntegerTable, Linear, Table
 from paring.graph.network import Network
+from paring.graph.stack import Stack
 from paring.runtime.manifest import Edits
 
 
@@ -21,6 +22,7 @@ def take_apart(network: Network) -> tuple[Edits, dict[str, Tensor]]:
             tensors[f"{path}.codes"] = pairs[:, 0::2] | pairs[:, 1::2] << 4
     edits = Edits(
         units={layer.name: layer.units for layer, _ in network.sublayers()},
+        widths={path: stack.width for path, stack in network.find(Stack).items() if stack.entry},
         integer_products=list(products),
         table_bits={path: table.bits for path, table in tables.items()},
     )
@@ -31,13 +33,15 @@ def take_apart(network: Network) -> tuple[Edits, dict[str, Tensor]]:
 def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor]) -> None:
     """Turn a freshly captured original into the stored network, in place."""
     tensors = dict(tensors)
-    for layer, _ in network.sublayers():
-        layer.resize(edits.units[layer.name])
+    for path, stack in network.find(Stack).items():
+        width = edits.widths.get(path, stack.width)
+        if path in edits.widths:
+            stack.entry, stack.exit = Linear(torch.zeros(width, stack.width)), Linear(torch.zeros(stack.width, width))
+        for layer in stack.sublayers:
+            layer.resize(edits.units[layer.name], width)
     products, tables = network.find(Linear), network.find(Table)
     for path in edits.integer_products:
-        tensors[f"{path}.weight"] = (
-            tensors[f"{path}.weight"] * tensors[f"{path}.log_weight_scale"].exp()[:, None]
-        )
+        tensors[f"{path}.weight"] = tensors[f"{path}.weight"] * tensors[f"{path}.log_weight_scale"].exp()[:, None]
         network.set_submodule(
             path, IntegerLinear(products[path].weight, products[path].bias, tensors.get(f"{path}.smoothing"))
         )
@@ -46,7 +50,5 @@ def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor]) -> 
         if bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1).to(torch.int8) - 8
             tensors[f"{path}.codes"] = codes = codes[:, : tables[path].weight.shape[1]]
-        network.set_submodule(
-            path, IntegerTable(codes, tensors[f"{path}.scale"], tensors[f"{path}.mean"], bits)
-        )
+        network.set_submodule(path, IntegerTable(codes, tensors[f"{path}.scale"], tensors[f"{path}.mean"], bits))
     network.load_state_dict(tensors)

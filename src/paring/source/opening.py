@@ -65,15 +65,11 @@ def _from_module(model: nn.Module, task: str | None) -> Source:
         )
     name = model.name_or_path
     fetch: Fetch = _fetcher(name) if name else lambda _: None
-    tokenizer = (
-        transformers.AutoTokenizer.from_pretrained(name, **_NO_CODE) if _has_tokenizer(fetch) else None
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_NO_CODE) if _has_tokenizer(fetch) else None
     if not hasattr(transformers, type(model).__name__):  # the user's own class, which a config can't rebuild
         return Source(model, Origin(type(model).__name__, "module"), tokenizer=tokenizer, config=model.config)
     embeds = _embeds(type(model).__name__, type(model).__name__, fetch, task)
-    return _describe(
-        model.base_model if embeds else model, name or type(model).__name__, tokenizer, fetch, embeds
-    )
+    return _describe(model.base_model if embeds else model, name or type(model).__name__, tokenizer, fetch, embeds)
 
 
 def _from_hub(name: str, task: str | None) -> Source:
@@ -91,19 +87,11 @@ def _from_hub(name: str, task: str | None) -> Source:
         model, loading = loader.from_pretrained(
             name, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **_NO_CODE
         )
-        tokenizer = (
-            transformers.AutoTokenizer.from_pretrained(name, **_NO_CODE) if _has_tokenizer(fetch) else None
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_NO_CODE) if _has_tokenizer(fetch) else None
     except Exception as error:  # its readers' errors have no common base
-        raise InputError(
-            f"The model {name!r} can't be loaded from safetensors: {first_line(error)}"
-        ) from error
-    if missing := sorted(
-        key for key in loading["missing_keys"] if not (embeds and key.startswith("pooler."))
-    ):
-        raise InputError(
-            f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Train it first."
-        )
+        raise InputError(f"The model {name!r} can't be loaded from safetensors: {first_line(error)}") from error
+    if missing := sorted(key for key in loading["missing_keys"] if not (embeds and key.startswith("pooler."))):
+        raise InputError(f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Train it first.")
     return _describe(model, name, tokenizer, fetch, embeds)
 
 
@@ -117,9 +105,7 @@ def _fetcher(name: str) -> Fetch:
 
 def _has_tokenizer(fetch: Fetch) -> bool:
     """Without any of these files, transformers makes up an empty tokenizer."""
-    return any(
-        map(fetch, ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model"))
-    )
+    return any(map(fetch, ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model")))
 
 
 def _embeds(name: str, architecture: str, fetch: Fetch, task: str | None) -> bool:

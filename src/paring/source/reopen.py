@@ -42,12 +42,8 @@ def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) 
 
 def _skeleton(folder: Path, manifest: Manifest) -> nn.Module:
     if manifest.source.kind == "module":
-        raise InputError(
-            f"{folder} was made from your own module. Open it with paring.load_torch(folder, module)."
-        )
+        raise InputError(f"{folder} was made from your own module. Open it with paring.load_torch(folder, module).")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if manifest.source.pooling:
-        return Embedder(
-            transformers.AutoModel.from_config(config, trust_remote_code=False), manifest.source.pooling
-        )
+        return Embedder(transformers.AutoModel.from_config(config, trust_remote_code=False), manifest.source.pooling)
     return transformers.AutoModelForSequenceClassification.from_config(config, trust_remote_code=False)

@@ -65,9 +65,7 @@ def read_embedder(encoder: nn.Module, fetch: Fetch) -> Embedder:
             activation = config["activation_function"].rpartition(".")[2]
             stored = fetch(f"{step['path']}/model.safetensors")
             if activation not in ("Tanh", "Identity") or stored is None:
-                raise InputError(
-                    f"The model's {step['path']} needs safetensors weights, and tanh or no activation."
-                )
+                raise InputError(f"The model's {step['path']} needs safetensors weights, and tanh or no activation.")
             dense.append(Dense(config["in_features"], config["out_features"], activation == "Tanh"))
             weights.append(safetensors.torch.load_file(stored))
         elif kind == "Normalize":
@@ -88,16 +86,10 @@ def _modes(config: dict[str, Any]) -> list[str]:
     named = config.get("pooling_mode")
     if named is None:
         flags = [
-            key.removeprefix("pooling_mode_")
-            for key, on in config.items()
-            if key.startswith("pooling_mode_") and on
+            key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on
         ]
-        named = [mode for flag, mode in _MODES.items() if flag in flags] + [
-            f for f in flags if f not in _MODES
-        ]
+        named = [mode for flag, mode in _MODES.items() if flag in flags] + [f for f in flags if f not in _MODES]
     modes = [named] if isinstance(named, str) else list(named)
     if unknown := set(modes) - set(_MODES.values()):
-        raise InputError(
-            f"The model pools by {', '.join(unknown)}; supported are {', '.join(_MODES.values())}."
-        )
+        raise InputError(f"The model pools by {', '.join(unknown)}; supported are {', '.join(_MODES.values())}.")
     return modes

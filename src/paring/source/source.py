@@ -45,9 +45,7 @@ class Source:
             return self.module.input_names
         model = self.module.encoder if isinstance(self.module, Embedder) else self.module
         declared = inspect.signature(model.forward).parameters.values()
-        return [
-            item.name for item in declared if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)
-        ]
+        return [item.name for item in declared if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]
 
     def _text_encoder(self, rows: Rows, max_length: int | None) -> TextEncoder:
         if not hasattr(self.tokenizer, "backend_tokenizer"):
@@ -56,9 +54,7 @@ class Source:
             )
         names = [name for name in self._parameters() if name in self.tokenizer.model_input_names]
         if not {"input_ids", "attention_mask"} <= set(names):
-            raise InputError(
-                "For text, the model's forward must take input_ids and attention_mask. Or give it arrays."
-            )
+            raise InputError("For text, the model's forward must take input_ids and attention_mask. Or give it arrays.")
         if self.tokenizer.pad_token_id is None:
             raise InputError(f"The tokenizer of {self.origin.name} has no padding token. Set its pad_token.")
         limit = self._positions()
@@ -78,22 +74,13 @@ class Source:
         limits = [self.tokenizer.model_max_length]
         if positions := getattr(self.config, "max_position_embeddings", None):
             # Where positions are counted from the padding entry on, those up to it are lost.
-            tables = [
-                t
-                for t in self.module.modules()
-                if isinstance(t, nn.Embedding) and t.num_embeddings == positions
-            ]
-            limits.append(
-                positions - max((t.padding_idx + 1 for t in tables if t.padding_idx is not None), default=0)
-            )
+            tables = [t for t in self.module.modules() if isinstance(t, nn.Embedding) and t.num_embeddings == positions]
+            limits.append(positions - max((t.padding_idx + 1 for t in tables if t.padding_idx is not None), default=0))
         return min((limit for limit in limits if limit < 1e6), default=None)
 
     def _array_encoder(self, rows: Rows) -> ArrayEncoder:
         parameters = self._parameters()
-        given = {
-            name if name != UNNAMED else next(iter(parameters), ""): array
-            for name, array in rows.inputs.items()
-        }
+        given = {name if name != UNNAMED else next(iter(parameters), ""): array for name, array in rows.inputs.items()}
         inputs = {
             name: ArrayInput(
                 str(array.dtype), list(array.shape[1:]), None if array.dtype.kind == "f" else int(array.max())

@@ -21,9 +21,7 @@ def class_numbers(typed: list[Any], classes: tuple[str, ...], origin: str) -> li
     keys = [str(label).strip().casefold().removesuffix(".0") for label in typed]
     by_name = {name.strip().casefold(): number for number, name in enumerate(classes)}
     # Where the classes are themselves named by numbers, a position would be a guess.
-    by_position = (
-        {} if any(map(str.isdigit, by_name)) else {str(number): number for number in range(len(classes))}
-    )
+    by_position = {} if any(map(str.isdigit, by_name)) else {str(number): number for number in range(len(classes))}
     for numbers in (by_name, by_position):
         if set(keys) <= numbers.keys():
             return [numbers[key] for key in keys]
@@ -92,16 +90,12 @@ class Classification(Task):
         return [
             Metric("accuracy", lambda outputs, labels: mean_of(outputs.argmax(1) == labels)),
             Metric("macro-f1", lambda *both: class_average(*masks(*both), f1)),
-            Metric(
-                "recall", lambda *both: class_average(*masks(*both), lambda hits, _, actual: hits / actual)
-            ),
+            Metric("recall", lambda *both: class_average(*masks(*both), lambda hits, _, actual: hits / actual)),
             Metric("auc", lambda out, labels: area_under_curve(_probabilities(out), masks(out, labels)[1])),
         ]
 
     def likeness(self) -> Metric:
-        return Metric(
-            "agreement", lambda outputs, original: mean_of(outputs.argmax(1) == original.argmax(1)), 4.0
-        )
+        return Metric("agreement", lambda outputs, original: mean_of(outputs.argmax(1) == original.argmax(1)), 4.0)
 
     def class_hits(self, outputs: Array, labels: Array) -> dict[str, Array]:
         predicted = outputs.argmax(1)

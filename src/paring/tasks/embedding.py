@@ -45,9 +45,7 @@ class Embedding(Task):
         return np.unique([str(label).strip().casefold() for label in labels], return_inverse=True)[1]
 
     def metrics(self) -> list[Metric]:
-        return [
-            Metric("neighbour-accuracy", lambda out, labels: mean_of(labels[nearest(out, 1)[:, 0]] == labels))
-        ]
+        return [Metric("neighbour-accuracy", lambda out, labels: mean_of(labels[nearest(out, 1)[:, 0]] == labels))]
 
     def likeness(self) -> Metric:
         return Metric("neighbour-overlap", _overlap, 15.0)

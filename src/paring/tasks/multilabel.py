@@ -24,9 +24,7 @@ class MultiLabel(Task):
     empty_label_counts = True
 
     def predict(self, outputs: Array) -> Array:
-        lists = (
-            [name for name, logit in zip(self.classes, row, strict=True) if logit > 0] for row in outputs
-        )
+        lists = ([name for name, logit in zip(self.classes, row, strict=True) if logit > 0] for row in outputs)
         return np.fromiter(lists, object, len(outputs))
 
     def as_labels(self, outputs: Array) -> Array:
@@ -66,9 +64,7 @@ class MultiLabel(Task):
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         zero = teacher.new_zeros(())
-        return (
-            teacher.sigmoid() * (teacher - student) + student.logaddexp(zero) - teacher.logaddexp(zero)
-        ).mean()
+        return (teacher.sigmoid() * (teacher - student) + student.logaddexp(zero) - teacher.logaddexp(zero)).mean()
 
 
 def _items(label: Any) -> list[str]:

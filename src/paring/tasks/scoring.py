@@ -36,13 +36,9 @@ class Scoring(Task):
 
     def read_labels(self, labels: Array, origin: str) -> Array:
         try:
-            return np.array(
-                [float(label.replace(",", ".") if isinstance(label, str) else label) for label in labels]
-            )
+            return np.array([float(label.replace(",", ".") if isinstance(label, str) else label) for label in labels])
         except (TypeError, ValueError) as error:
-            raise InputError(
-                f"The labels in {origin} must be numbers, as the model gives scores: {error}."
-            ) from error
+            raise InputError(f"The labels in {origin} must be numbers, as the model gives scores: {error}.") from error
 
     def metrics(self) -> list[Metric]:
         return [Metric("rank-correlation", _rank_correlation)]

@@ -64,8 +64,7 @@ class TokenSwapper:
     def __call__(self, batches: list[Tensor]) -> None:
         """Change batches of ids (rows, length) in place, each row at a rate of its own."""
         chosen = [
-            (self._draw(ids.shape) < _MOST_SWAPPED * self._draw((len(ids), 1))) & ~self._fixed[ids]
-            for ids in batches
+            (self._draw(ids.shape) < _MOST_SWAPPED * self._draw((len(ids), 1))) & ~self._fixed[ids] for ids in batches
         ]
         self._look_up(torch.cat([ids[mask] for ids, mask in zip(batches, chosen, strict=True)]).unique())
         for ids, mask in zip(batches, chosen, strict=True):

@@ -38,9 +38,7 @@ class LessonCache:
     def add(self, lesson: Lesson) -> None:
         tensors = {f"inputs/{name}": value for name, value in lesson.inputs.items()}
         tensors |= {f"hints/{name}": value for name, value in lesson.hints.items()}
-        blob = safetensors.torch.save(
-            {k: v.contiguous() for k, v in (tensors | {"outputs": lesson.outputs}).items()}
-        )
+        blob = safetensors.torch.save({k: v.contiguous() for k, v in (tensors | {"outputs": lesson.outputs}).items()})
         if self._held_bytes + len(blob) <= MEMORY_BYTES:
             self._held.append(blob)
             self._held_bytes += len(blob)
@@ -62,9 +60,7 @@ class LessonCache:
         tensors = {name: value.to(device) for name, value in safetensors.torch.load(blob).items()}
 
         def part(prefix: str) -> Batch:
-            return {
-                name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)
-            }
+            return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
         return Lesson(part("inputs/"), tensors["outputs"], part("hints/"))
 

@@ -14,7 +14,7 @@ from paring.graph.capture import Batch
 from paring.graph.network import Network
 from paring.runtime.session import Feed
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for these settings
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for these settings
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -46,14 +46,16 @@ def working(threads: int | None) -> Iterator[None]:
     # glibc hands freed tensors back to the kernel, and faulting them in again takes a third of each step.
     libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
     if libc:
-        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, 1 << 30)
     try:
         yield
     finally:
         torch.set_num_threads(before)
         if libc:
-            libc.mallopt(_TRIM_THRESHOLD, 64 << 20)  # the most that glibc reaches by itself
+            # glibc's default, and the thresholds that it reaches by itself once it has seen large tensors.
+            for setting in ((_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20)):
+                libc.mallopt(*setting)
             libc.malloc_trim(0)
 
 

@@ -1,6 +1,5 @@
 """An endless stream of lessons: the user's rows, augmented rows, and both again from the cache."""
 
-import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,16 +13,14 @@ from paring.train.cache import Lesson, LessonCache
 from paring.train.devices import to_batch
 from paring.train.teacher import Teacher
 
-BATCH_TOKENS = int(os.environ.get("X_TOK", 1024))
+BATCH_TOKENS = 1024
 _ROWS_AT_ONCE = 1024
 # A new lesson costs more than a step of a small student, so this share of steps repeats an old one.
-_REPEATED_SHARE = float(os.environ.get("X_REP", 0.5))
-_AUGMENTED_SHARE = float(os.environ.get("X_AUG", 0.6))
+_REPEATED_SHARE = 0.5
+_AUGMENTED_SHARE = 0.6
 
 
-def shuffled_batches(
-    rows: Rows, encoder: Encoder, generator: np.random.Generator, device: torch.device
-) -> list[Batch]:
+def shuffled_batches(rows: Rows, encoder: Encoder, generator: np.random.Generator, device: torch.device) -> list[Batch]:
     """The rows in batches of similar length, in random order."""
     encoded = encoder(rows)
     batches = list(encoded.by_length(BATCH_TOKENS))

@@ -29,12 +29,16 @@ class Period:
         now = time.monotonic()
         return cls(now, now + seconds)
 
+    @property
+    def length(self) -> float:
+        return self.end - self.start
+
     def left(self) -> float:
         return self.end - time.monotonic()
 
     def done(self) -> float:
         """The share that has passed, from 0 to 1."""
-        return min(1.0, (time.monotonic() - self.start) / max(self.end - self.start, 1e-9))
+        return min(1.0, (time.monotonic() - self.start) / max(self.length, 1e-9))
 
 
 def train(

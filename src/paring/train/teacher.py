@@ -1,6 +1,5 @@
 """The frozen original, and the loss that makes a student imitate it."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paring.graph.capture import Batch
-from paring.graph.layers import Linear
+from paring.graph.layers import Linear, Readout
 from paring.graph.network import Network
 from paring.graph.stack import Packing, Sublayer
 from paring.tasks.task import Task
@@ -19,8 +18,8 @@ from paring.train.devices import has_fast_bfloat16, mixed_precision
 
 _HINTED_SUBLAYERS = 3
 # Hidden states are compared, and cached, along their main directions only.
-_HINT_RANK = int(os.environ.get("X_RANK", 128))
-_HINT_WEIGHT = float(os.environ.get("X_BETA", 3.0))
+_HINT_RANK = 128
+_HINT_WEIGHT = 10.0
 
 
 @dataclass(frozen=True)
@@ -62,39 +61,38 @@ class Teacher:
         start = time.monotonic()
         outputs, states = zip(*map(self._run, sample), strict=True)
         self.seconds_per_batch = (time.monotonic() - start) / len(sample)
-        self._projections = {
-            name: _main_directions(torch.cat([s[name] for s in states])) for name in self._narrow
-        }
+        self._readouts = {name: _main_directions(torch.cat([s[name] for s in states])) for name in self._narrow}
         answers = torch.cat(outputs)
         self._spread = float(task.divergence(answers.mean(0).expand_as(answers), answers)) + 1e-9
 
+    def enrol(self, student: Network) -> None:
+        """Give a copy of the original the readouts by which its hidden states are compared."""
+        for layer, _ in student.sublayers():
+            if readout := self._readouts.get(layer.name):
+                layer.readout = Readout(readout.weight, readout.bias)
+
+    @torch.no_grad()
     def lesson(self, batch: Batch) -> Lesson:
         outputs, states = self._run(batch)
         with mixed_precision(self.device):
-            return Lesson(
-                batch, outputs, {name: self._project(name, state) for name, state in states.items()}
-            )
+            return Lesson(batch, outputs, {name: self._readouts[name](state) for name, state in states.items()})
 
     def loss(self, student: Network, lesson: Lesson) -> Tensor:
-        """The divergence of the outputs, plus the squared error of the hidden states; both 1 for a blind guess."""
+        """The outputs' divergence, plus the hidden states' squared error. Each is 1 for a blind guess."""
         with watch(student, list(self._narrow)) as states:
             outputs = student(**lesson.inputs)
         loss = self.divergence(outputs.float(), lesson.outputs)
-        narrow = {layer.name: is_narrow for layer, is_narrow in student.sublayers()}
-        for name, state in states.items():
-            hint = lesson.hints[name]
-            if narrow[name] and not self._narrow[name]:  # the student has lost its later attention
-                hint = state.packing.first(hint)
-            error = self._project(name, state.values)[: len(hint)].float() - hint
-            loss = loss + _HINT_WEIGHT / len(states) * error.square().mean()
+        for layer, narrow in student.sublayers():
+            if layer.readout:
+                state, hint = states[layer.name], lesson.hints[layer.name]
+                if narrow and not self._narrow[layer.name]:  # the student has lost its later attention
+                    hint = state.packing.first(hint)
+                error = layer.readout(state.values)[: len(hint)].float() - hint
+                loss = loss + _HINT_WEIGHT / len(states) * error.square().mean()
         return loss
 
     def divergence(self, outputs: Tensor, wanted: Tensor) -> Tensor:
         return self._task.divergence(outputs, wanted) / self._spread
-
-    def _project(self, name: str, values: Tensor) -> Tensor:
-        mean, directions = self._projections[name]
-        return (values - mean) @ directions
 
     @torch.no_grad()
     def _run(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -103,8 +101,8 @@ class Teacher:
         return outputs, {name: state.values[: state.packing.count] for name, state in states.items()}
 
 
-def _main_directions(states: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean (width), and a projection (width, rank) whose outputs have a mean variance of 1."""
+def _main_directions(states: Tensor) -> Readout:
+    """A projection of these states whose outputs are centred, with a mean variance of 1."""
     states = states.float()
     mean, spread = states.mean(0), states.std(0, correction=0)
     # Standardised first, or a few huge channels would be all that counts.
@@ -112,4 +110,5 @@ def _main_directions(states: Tensor) -> tuple[Tensor, Tensor]:
     standard = (states - mean) / spread
     variances, directions = torch.linalg.eigh((standard.T @ standard).cpu() / len(states))
     directions = directions[:, -_HINT_RANK:] / variances[-_HINT_RANK:].mean().clamp(min=1e-6).sqrt()
-    return mean, directions.to(states.device) / spread[:, None]
+    weight = directions.T.to(states.device) / spread
+    return Readout(weight, -weight @ mean)

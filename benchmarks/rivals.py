@@ -1,0 +1,67 @@
+"""The rival tools, each as a function from a batch of arrays to the model's output."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["NNCF_CI"] = "1"  # NNCF's own switch for its telemetry
+
+import nncf
+import numpy as np
+import onnx
+import openvino
+import torch
+from onnxruntime.quantization import quantize_dynamic
+
+from paring.graph.capture import FirstOutput
+from paring.runtime.session import Feed, Session, file_megabytes
+from paring.source.source import Source
+
+INT8_RIVAL = "ORT dynamic int8, per channel, `reduce_range`"
+Runner = tuple[Callable[[Feed], np.ndarray], float]  # and its size in MB
+
+
+def onnx_runner(file: Path) -> Runner:
+    return Session(file, takes_turns=True), file_megabytes(file)
+
+
+def rivals(source: Source, float_file: Path, calibration: list[Feed]) -> dict[str, Runner]:
+    return {
+        "PyTorch float": _pytorch(source),
+        "ORT float": onnx_runner(float_file),
+        "ORT dynamic int8, defaults": _dynamic(float_file, "defaults"),
+        "ORT dynamic int8, per channel": _dynamic(float_file, "channel", per_channel=True),
+        INT8_RIVAL: _dynamic(float_file, "reduced", per_channel=True, reduce_range=True),
+        "NNCF int8 on OpenVINO": _nncf(float_file, calibration),
+    }
+
+
+def _pytorch(source: Source) -> Runner:
+    @torch.inference_mode()
+    def run(feed: Feed) -> np.ndarray:
+        return FirstOutput(source.module, list(feed))(*map(torch.from_numpy, feed.values())).numpy()
+
+    return run, sum(parameter.nbytes for parameter in source.module.parameters()) / 1e6
+
+
+def _dynamic(float_file: Path, name: str, **options: bool) -> Runner:
+    model = onnx.load(float_file)
+    del model.graph.value_info[:]  # the quantizer transposes weights, then trips over their recorded shapes
+    file = float_file.with_name(f"{name}.onnx")
+    quantize_dynamic(model, file, **options)
+    return onnx_runner(file)
+
+
+def _nncf(float_file: Path, calibration: list[Feed]) -> Runner:
+    core = openvino.Core()
+    model = nncf.quantize(
+        core.read_model(float_file),
+        nncf.Dataset(calibration),
+        model_type=nncf.ModelType.TRANSFORMER,
+        subset_size=len(calibration),
+    )
+    file = float_file.with_name("nncf.xml")
+    openvino.save_model(model, file)
+    compiled = core.compile_model(model, "CPU", {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False})
+    return lambda feed: compiled(feed)[0], file.with_suffix(".bin").stat().st_size / 1e6

@@ -1,0 +1,137 @@
+"""Runs Paring and its rivals side by side, and writes the tables in docs/benchmarks.md.
+
+    python benchmarks/run.py [CASE ...]
+
+With no case named, it runs those that have no result yet. Delete a case's file in benchmarks/results to
+measure it again, and its folder in benchmarks/work to compress it again too.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tables import write_tables
+
+HERE = Path(__file__).parent
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SST2 = ("text/sst2/train.csv.gz", "text/sst2/dev.csv.gz")
+BANKING77 = ("text/banking77/train.csv.gz", "text/banking77/test.csv.gz")
+TIMING_SECONDS = 40
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    data: str
+    evaluation: str
+    time: str
+    seed: int = 0
+    labelled: bool = True  # if not, Paring gets the training texts alone and never sees the evaluation rows
+
+
+CASES = {
+    "sst2-3m": Case(DISTILBERT, *SST2, "3m"),
+    **{f"sst2-30m-seed{seed}": Case(DISTILBERT, *SST2, "30m", seed) for seed in range(3)},
+    "banking77-20m": Case(MINILM, *BANKING77, "20m", labelled=False),
+}
+
+
+def compress(case: Case, data: Path, work: Path) -> dict[str, float]:
+    """Run the command as a user would, once. Returns its wall time and peak memory."""
+    record = work / "run.json"
+    if not record.exists():
+        work.mkdir(parents=True, exist_ok=True)
+        inputs = ["--data", data / case.data, "--eval", data / case.evaluation, "--max-drop", "1"]
+        if not case.labelled:
+            import pandas as pd
+
+            pd.read_csv(data / case.data)[["text"]].to_csv(work / "texts.csv", index=False)
+            inputs = ["--data", work / "texts.csv"]
+        options = ["--time", case.time, "--seed", str(case.seed), "-o", work / "output"]
+        start = time.monotonic()
+        process = subprocess.Popen([sys.executable, "-m", "paring.cli", "compress", case.model, *inputs, *options])
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"paring compress ended with status {os.waitstatus_to_exitcode(status)}")
+        record.write_text(
+            json.dumps({"minutes": (time.monotonic() - start) / 60, "peak_gb": usage.ru_maxrss * 1024 / 1e9})
+        )
+    return json.loads(record.read_text())
+
+
+def measure(case: Case, data: Path, output: Path) -> dict[str, Any]:
+    """The quality of Paring's file and of every rival, and their speeds taken in turns."""
+    import numpy as np
+    import torch
+
+    import paring  # before the rivals, as it turns the runtime's telemetry off
+
+    # isort: split
+    from rivals import INT8_RIVAL, onnx_runner, rivals
+
+    from paring.data.rows import read_rows
+    from paring.plan.original import export_original
+    from paring.plan.verdict import with_labels
+    from paring.runtime.encoding import run_rows
+    from paring.runtime.timing import serving_feeds, time_serving
+    from paring.source.opening import open_source
+
+    predictor = paring.load(output, threads=1)
+    task, encoder = predictor.task, predictor.encoder
+    rows, labels = with_labels(read_rows(data / case.evaluation), task)
+    train = read_rows(data / case.data, labelled=False)
+    source, metric = open_source(case.model, None), task.metrics()[0]
+    with tempfile.TemporaryDirectory() as scratch:
+        float_file = export_original(source, task, encoder, train, Path(scratch)).file
+        runners = rivals(source, float_file, serving_feeds(encoder, train, 1)[:300])
+        runners["Paring"] = onnx_runner(output / "model.onnx")
+        models = {name: model for name, (model, _) in runners.items()}
+        scorers = {name: metric.scorer(run_rows(model, encoder, rows), labels) for name, model in models.items()}
+        speeds = time_serving(models, encoder, rows, 1, TIMING_SECONDS)
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "nncf", "torch"))
+    report = predictor.manifest.report
+    return {
+        "metric": metric.name,
+        "machine": f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}; {libraries}",
+        "rival": INT8_RIVAL,
+        "verdict": report["verdict"],
+        "steps": report["steps"],
+        "candidates": [{"name": item["name"], "quality": item["quality"]} for item in report["candidates"]],
+        "models": {
+            name: {
+                "score": 100 * scorers[name](np.arange(len(rows))),
+                "megabytes": megabytes,
+                "speeds": [asdict(speed) for speed in speeds[name]],
+            }
+            for name, (_, megabytes) in runners.items()
+        },
+    }
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - CASES.keys():
+        sys.exit(f"Unknown case {', '.join(unknown)}; the cases are {', '.join(CASES)}.")
+    if "PARING_DATA" not in os.environ:
+        sys.exit("Set PARING_DATA to the folder that docs/benchmarks.md describes.")
+    data, results = Path(os.environ["PARING_DATA"]), HERE / "results"
+    results.mkdir(exist_ok=True)
+    pending = [name for name in names or CASES if not (results / f"{name}.json").exists()]
+    # All compress before any is measured, while this process is small: a child inherits its peak memory.
+    runs = {name: compress(CASES[name], data, HERE / "work" / name) for name in pending}
+    for name, run in runs.items():
+        measured = measure(CASES[name], data, HERE / "work" / name / "output")
+        (results / f"{name}.json").write_text(json.dumps(run | measured, indent=1) + "\n")
+    done = {name: json.loads(file.read_text()) for name in CASES if (file := results / f"{name}.json").exists()}
+    write_tables(done, HERE.parent / "docs" / "benchmarks.md")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,50 @@
+import models
+import pandas as pd
+import pytest
+import torch
+import transformers
+
+import paring
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def classifier_folder(tmp_path_factory):
+    """A small BERT that has really learned to tell sweet reviews from sour ones."""
+    torch.manual_seed(0)
+    config = transformers.BertConfig(**models.BERT_SIZES, id2label={0: "sour", 1: "sweet"})
+    model, tokenizer = transformers.BertForSequenceClassification(config), models.tokenizer()
+    optimizer = torch.optim.Adam(model.parameters(), 5e-4)
+    for step in range(200):
+        texts, labels = models.reviews(32, seed=1000 + step)
+        targets = torch.tensor([label == "sweet" for label in labels]).long()
+        model(**tokenizer(texts, padding=True, return_tensors="pt"), labels=targets).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    folder = tmp_path_factory.mktemp("classifier")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def review_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reviews")
+    for name, count, seed in (("train", 1500, 1), ("eval", 400, 2)):
+        texts, labels = models.reviews(count, seed)
+        pd.DataFrame({"Review": texts, "Label": labels}).to_csv(folder / f"{name}.csv", index=False)
+    return folder / "train.csv", folder / "eval.csv"
+
+
+@pytest.fixture(scope="session")
+def result(classifier_folder, review_files):
+    return paring.compress(classifier_folder, *review_files, time="40s", batch_size=16)
+
+
+@pytest.fixture(scope="session")
+def output(result, tmp_path_factory):
+    return result.save(tmp_path_factory.mktemp("output") / "model")

@@ -1,0 +1,110 @@
+import gzip
+import json
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from paring import InputError
+from paring.data import files
+from paring.data.rows import read_rows
+
+TEXTS = ["a fine, warm film", 'he said "no"; twice', "two\nlines of café", "NA"]
+LABELS = ["yes", "no", "007", "yes"]
+TABLE = pd.DataFrame({"id": [1, 2, 3, 4], "text": TEXTS, "label": LABELS})
+
+
+def assert_read(path):
+    rows = read_rows(path)
+    assert (list(rows.inputs["text"]), list(rows.labels)) == (TEXTS, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.csv", TABLE.to_csv(index=False)),
+        ("SEMICOLONS.CSV", TABLE.to_csv(index=False, sep=";")),
+        ("tabs.tsv", TABLE.to_csv(index=False, sep="\t")),
+        ("it's [1]*.csv", TABLE.rename(columns=str.upper).to_csv(index=False)),
+        ("marked.csv", "\ufeff" + TABLE.to_csv(index=False, lineterminator="\r\n")),
+        ("titled.csv", "Reviews\n\n" + TABLE.to_csv(index=False)),
+        ("titled-by-a-spreadsheet.csv", "Reviews,,\n,,\n" + TABLE.to_csv(index=False)),
+        ("gaps.csv", TABLE.to_csv(index=False).replace("\n2,", "\n,,\n\n2,") + ",,\n"),
+        ("lines.jsonl", "\n".join(map(json.dumps, TABLE.to_dict("records"))) + "\n\n"),
+    ],
+)
+@pytest.mark.parametrize("packed", [False, True])
+def test_files_as_people_save_them_read_alike(tmp_path, name, content, packed):
+    path = tmp_path / (f"{name}.gz" if packed else name)
+    path.write_bytes(gzip.compress(content.encode()) if packed else content.encode())
+    assert_read(path)
+
+
+def test_parquet_and_excel_with_a_title(tmp_path):
+    duckdb.from_df(TABLE).write_parquet(str(tmp_path / "a.parquet"))
+    assert_read(tmp_path / "a.parquet")
+    with pd.ExcelWriter(tmp_path / "a.xlsx") as writer:
+        TABLE.to_excel(writer, index=False, startrow=2, startcol=1)
+        writer.book.active["A1"] = "Reviews"
+    assert_read(tmp_path / "a.xlsx")
+
+
+def test_plain_text_is_a_row_a_line(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"one, two\r\n\r\nthree\r\n")
+    assert list(read_rows(tmp_path / "a.txt").inputs["text"]) == ["one, two", "three"]
+
+
+def test_an_empty_text_keeps_its_row(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\n,1\nfine,0\n")
+    assert list(read_rows(tmp_path / "a.csv").inputs["text"]) == ["", "fine"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"x,y\n1,2\n3,4\n", "no column of text among 'x', 'y'.*--text-column"),
+        ("a.csv", b"title,body\nan old film,it was long\na new film,it was short\n", "several columns.*--text-column"),
+        ("a.csv", b"text,class,score\na film,1,2\n", "several possible label.*--label-column"),
+        ("a.csv", b"text,label\n", "no rows"),
+        ("a.csv", "text,label\ncafé noir,1\n".encode("latin-1"), "UTF-8"),
+        ("a.csv.gz", gzip.compress(b"text\n" * 99)[:20], "can't be read"),
+        ("a.parquet", b"nonsense", "can't be read"),
+        ("a.doc", b"", "must end in"),
+    ],
+)
+def test_an_unusable_file_is_refused_in_one_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message) as refusal:
+        read_rows(tmp_path / name)
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "LARGEST_FILE_BYTES", 1_000_000)
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"some text\n" * 500_000))
+    with pytest.raises(InputError, match="over the limit of 1 MB"):
+        read_rows(tmp_path / "a.txt.gz")
+
+
+def test_pairs_are_found_by_name_or_chosen_in_order():
+    table = pd.DataFrame({"Hypothesis": ["b b"], "Premise": ["a a"], "other": ["c c"]})
+    assert read_rows(table).text_columns == ("Premise", "Hypothesis")
+    assert read_rows(table, text_column=["other", "premise"]).text_columns == ("other", "Premise")
+    assert list(read_rows([("a", "b")]).inputs["text_pair"]) == ["b"]
+
+
+def test_a_loader_gives_inputs_and_labels():
+    inputs, labels = torch.randn(10, 4), torch.arange(10)
+    rows = read_rows(DataLoader(TensorDataset(inputs, labels), batch_size=3))
+    np.testing.assert_array_equal(next(iter(rows.inputs.values())), inputs)
+    np.testing.assert_array_equal(rows.labels, labels)
+
+
+def test_a_nan_sample_is_named():
+    inputs = np.zeros((10, 4))
+    inputs[7, 2] = np.nan
+    with pytest.raises(InputError, match=r"Row 7 .* NaN"):
+        read_rows(inputs)

@@ -1,0 +1,112 @@
+"""Small models and data for the tests, all made here."""
+
+import copy
+import math
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from torch import nn
+
+from paring.export.onnx_file import Exporter
+from paring.graph.capture import capture
+from paring.runtime.session import Session
+
+GOOD = [f"good{number}" for number in range(8)]
+BAD = [f"bad{number}" for number in range(8)]
+FILLER = [f"word{number}" for number in range(1100)]
+VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *GOOD, *BAD, *FILLER]
+SIZES = {"vocab_size": len(VOCABULARY), "max_position_embeddings": 40, "pad_token_id": 0}
+BERT_SIZES = SIZES | {"hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 256}
+
+
+def tokenizer():
+    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(VOCABULARY)}, unk_token="[UNK]"))
+    backend.normalizer = normalizers.Lowercase()
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="[PAD]",
+        unk_token="[UNK]",
+        cls_token="[CLS]",
+        sep_token="[SEP]",
+        model_input_names=["input_ids", "token_type_ids", "attention_mask"],
+    )
+
+
+def reviews(count, seed=0):
+    """Texts of filler with a few good or bad words, and their labels."""
+    chance = random.Random(seed)
+    labels = [chance.choice(["sour", "sweet"]) for _ in range(count)]
+    texts = []
+    for label in labels:
+        words = chance.choices(FILLER[:200], k=chance.randint(3, 12))
+        words += chance.choices(GOOD if label == "sweet" else BAD, k=2)
+        texts.append(" ".join(chance.sample(words, len(words))))
+    return texts, labels
+
+
+def stirred(model):
+    """Fresh models have zero biases, unit gains and tiny weights, which would hide mistakes."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.08 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def bert(**changes):
+    return stirred(transformers.BertForSequenceClassification(transformers.BertConfig(**BERT_SIZES | changes)))
+
+
+class HandWrittenBlock(nn.Module):
+    """Norms first, query, key and value interleaved in one matrix, and everything spelled out."""
+
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.a, self.b = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.c, self.d = nn.Linear(width, 3 * width), nn.Linear(width, width, bias=False)
+        self.e, self.f = nn.Linear(width, 128), nn.Linear(128, width)
+
+    def forward(self, x, padding):
+        rows, length, width = x.shape
+        value, query, key = self.c(self.a(x)).view(rows, length, self.heads, 3, -1).permute(3, 0, 2, 1, 4)
+        scores = (query / math.sqrt(query.shape[-1])) @ key.transpose(-1, -2)
+        weights = scores.masked_fill(padding[:, None, None, :], -1e30).softmax(-1)
+        x = x + self.d((weights @ value).transpose(1, 2).reshape(rows, length, width))
+        inner = self.e(self.b(x))
+        return self.f(0.5 * inner * (1 + torch.tanh(0.7978845608 * (inner + 0.044715 * inner**3)))) + x
+
+
+class HandWritten(nn.Module):
+    def __init__(self, block=HandWrittenBlock):
+        super().__init__()
+        self.words = nn.Embedding(len(VOCABULARY), 96)
+        self.blocks = nn.ModuleList(block(96, 4) for _ in range(2))
+        self.head = nn.Linear(96, 3)
+
+    def forward(self, input_ids, *, attention_mask):
+        x = self.words(input_ids)
+        for block in self.blocks:
+            x = block(x, attention_mask == 0)
+        real = attention_mask[..., None]
+        return {"features": x, "logits": self.head((x * real).sum(1) / real.sum(1))}
+
+
+def batch(*lengths):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    return {"input_ids": torch.randint(4, len(VOCABULARY), mask.shape) * mask, "attention_mask": mask}
+
+
+def captured(model, example=None):
+    return capture(copy.deepcopy(model), example or batch(8, 3, 5), [])[0]
+
+
+def exported(original, network, folder, example=None):
+    return Exporter(original, example or batch(8, 3, 5), "logits").write(network, folder / "model.onnx")
+
+
+def run_file(path, inputs):
+    return torch.from_numpy(Session(path)({name: value.numpy() for name, value in inputs.items()}))
