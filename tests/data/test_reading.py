@@ -32,6 +32,8 @@ def assert_read(path):
         ("marked.csv", "\ufeff" + TABLE.to_csv(index=False, lineterminator="\r\n")),
         ("titled.csv", "Reviews\n\n" + TABLE.to_csv(index=False)),
         ("titled-by-a-spreadsheet.csv", "Reviews,,\n,,\n" + TABLE.to_csv(index=False)),
+        ("noted.csv", "# Exported: today\n# By: me\n" + TABLE.to_csv(index=False)),
+        ("spaces.csv", TABLE.to_csv(index=False).replace("\n2,", "\n  \n2,")),
         ("gaps.csv", TABLE.to_csv(index=False).replace("\n2,", "\n,,\n\n2,") + ",,\n"),
         ("lines.jsonl", "\n".join(map(json.dumps, TABLE.to_dict("records"))) + "\n\n"),
     ],
@@ -57,6 +59,12 @@ def test_plain_text_is_a_row_a_line(tmp_path):
     assert list(read_rows(tmp_path / "a.txt").inputs["text"]) == ["one, two", "three"]
 
 
+def test_a_single_column_is_not_split_at_its_punctuation(tmp_path):
+    texts = ["one; two", "a | b; c", "#plain", "x, y"]
+    pd.DataFrame({"text": texts}).to_csv(tmp_path / "a.csv", index=False)
+    assert list(read_rows(tmp_path / "a.csv").inputs["text"]) == texts
+
+
 def test_an_empty_text_keeps_its_row(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\n,1\nfine,0\n")
     assert list(read_rows(tmp_path / "a.csv").inputs["text"]) == ["", "fine"]
@@ -69,6 +77,7 @@ def test_an_empty_text_keeps_its_row(tmp_path):
         ("a.csv", b"title,body\nan old film,it was long\na new film,it was short\n", "several columns.*--text-column"),
         ("a.csv", b"text,class,score\na film,1,2\n", "several possible label.*--label-column"),
         ("a.csv", b"text,label\n", "no rows"),
+        ("a.csv", b"a fine and warm film,1\nit was too long,0\n", "no header"),
         ("a.csv", "text,label\ncafé noir,1\n".encode("latin-1"), "UTF-8"),
         ("a.csv.gz", gzip.compress(b"text\n" * 99)[:20], "can't be read"),
         ("a.parquet", b"nonsense", "can't be read"),

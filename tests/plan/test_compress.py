@@ -101,7 +101,7 @@ def test_no_loss_allowed_falls_back_to_the_exact_savings(later_is_faster):
 
 def test_a_users_module_is_unchanged_and_reopens_only_when_passed(later_is_faster, tmp_path):
     model = models.stirred(models.HandWritten()).train()
-    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    before = copy.deepcopy(model.state_dict())
     inputs = models.batch(*[3, 8, 12, 5] * 50)
     state = torch.get_rng_state()
     result = paring.compress(model, inputs, max_drop=60, time="20s")
@@ -147,7 +147,7 @@ def test_an_embedders_own_pooling_and_normalisation_are_in_the_file(mode, later_
         expected = nn.functional.normalize(tokens.mean(0) if mode == "mean_tokens" else tokens[0], dim=0)
         np.testing.assert_allclose(vector, expected, atol=0.02)
     np.testing.assert_allclose(paring.load_torch(folder)(**inputs).detach()[0], vector, atol=0.01)
-    assert str(tmp_path) not in (folder / "paring.json").read_text()
+    assert not any(str(tmp_path).encode() in path.read_bytes() for path in folder.iterdir())
 
 
 def test_strict_refuses_at_once_what_too_few_rows_could_never_prove(classifier_folder, review_files):

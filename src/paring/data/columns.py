@@ -38,6 +38,10 @@ def pick_texts(table: pd.DataFrame, asked: str | Sequence[str] | None, label: st
             f"{origin} has {'several columns' if prose else 'no column'} of text among {_listed(table)}. "
             "Choose one with --text-column, or give it twice for pairs."
         )
+    if len(prose[0].split()) > 3:
+        raise InputError(
+            f"{origin} seems to have no header: it starts with {prose[0][:40]!r}. Add one, such as 'text'."
+        )
     return prose
 
 

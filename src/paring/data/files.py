@@ -2,6 +2,7 @@
 
 import glob
 import gzip
+import re
 import tempfile
 import zipfile
 import zlib
@@ -44,7 +45,8 @@ def read_table(path: Path) -> pd.DataFrame:
 
 def _cause(error: Exception) -> str:
     lines = [line for line in str(error).splitlines() if "unicode" in line.lower()]
-    return f"{first_line(error)} {lines[0] if lines else ''}".strip()
+    hint = "Check that its lines all end alike and its quotes are closed." if "sniffing" in str(error) else ""
+    return f"{first_line(error)} {lines[0] if lines else hint}".strip()
 
 
 def _unpack(path: Path, target: Path) -> Path:
@@ -54,18 +56,25 @@ def _unpack(path: Path, target: Path) -> Path:
     return target
 
 
-def _query(sql: str, path: Path) -> pd.DataFrame:
+def _query(reader: str, options: str, path: Path) -> pd.DataFrame:
+    sql = f"FROM {reader}(?, hive_partitioning=false{options and ', '}{options})"
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
         return connection.execute(sql, [glob.escape(str(path.resolve()))]).df()
 
 
 def _delimited(path: Path) -> pd.DataFrame:
-    options = "header=false, all_varchar=true, allow_quoted_nulls=false, sample_size=-1, hive_partitioning=false"
-    return _below_header(_query(f"FROM read_csv(?, {options})", path))
+    options = "header=false, all_varchar=true, allow_quoted_nulls=false, comment='', sample_size=-1"
+    cells = _query("read_csv", options, path)
+    # A line with too few cells makes the whole file look like one column. Short lines can't be allowed from
+    # the start, or a real single column would be split wherever a text has a semicolon.
+    if cells.shape[1] == 1 and not cells.empty and not re.fullmatch(r"[\w -]+", str(cells.iloc[0, 0])):
+        cells = _query("read_csv", f"{options}, null_padding=true, parallel=false", path)
+    blank = cells.iloc[:, 0].str.isspace() & cells.iloc[:, 1:].isna().all(axis=1)
+    return _below_header(cells[~blank])
 
 
 def _parquet(path: Path) -> pd.DataFrame:
-    return _query("FROM read_parquet(?, hive_partitioning=false)", path)
+    return _query("read_parquet", "", path)
 
 
 def _json_lines(path: Path) -> pd.DataFrame:
@@ -92,8 +101,8 @@ def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
     names = cells.iloc[header].fillna("").map(lambda name: str(name).strip())
     if (repeated := names[names.duplicated() & (names != "")]).size:
         raise InputError(f"two columns are named {repeated.iloc[0]!r}")
-    names = [name or f"column {number}" for number, name in enumerate(names, 1)]
-    return cells.iloc[header + 1 :].set_axis(names, axis=1)
+    unique = [name or f"column {number}" for number, name in enumerate(names, 1)]
+    return cells.iloc[header + 1 :].set_axis(unique, axis=1)
 
 
 _READERS: dict[str, Callable[[Path], pd.DataFrame]] = {

@@ -74,7 +74,7 @@ def read_rows(
     texts = columns.pick_texts(table, text_column, label, origin)
     labels = None
     if label and label not in texts and table[label].notna().any():
-        labels = table[label].to_numpy(object, na_value=None)
+        labels = table[label].astype(object).where(table[label].notna(), None).to_numpy()
     return Rows(text_rows(*(table[name] for name in texts)).inputs, labels, origin, tuple(texts))
 
 

@@ -12,6 +12,7 @@ from paring.errors import InputError
 
 FEWEST_DATA_ROWS = 50
 FEWEST_CHECK_ROWS = 20
+_MOST_GIVEN_ROWS = 20_000
 _MOST_CHECK_ROWS = 2000
 _MOST_STEERING_ROWS = 1000
 # Hours of training see less text than this, so of a larger file a random sample serves as well.
@@ -59,12 +60,17 @@ def split_rows(data: Rows, evaluation: Rows | None, generator: np.random.Generat
     return Split(data.take(free), steer, evaluation)
 
 
+def to_judge(rows: Rows, generator: np.random.Generator) -> Rows:
+    """The rows in random order; of very many, a sample that is ample for any floor."""
+    return rows.take(generator.permutation(len(rows))[:_MOST_GIVEN_ROWS])
+
+
 def _sample(rows: Rows, generator: np.random.Generator) -> Rows:
     if not rows.is_text:
         return rows
     order = generator.permutation(len(rows))
     sizes = sum(np.fromiter(map(len, column), int) for column in rows.inputs.values())
-    fits = np.cumsum(np.minimum(sizes, 20_000)[order]) <= _MOST_CHARACTERS  # type: ignore[index]
+    fits = np.cumsum(np.minimum(sizes, 20_000)[order]) <= _MOST_CHARACTERS
     return rows.take(np.sort(order[fits]))
 
 

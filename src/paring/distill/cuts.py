@@ -20,12 +20,15 @@ _WIDTH_MULTIPLE = 32
 _LEAST_WIDTH = 64
 _FEWEST_SUBLAYERS_TO_NARROW = 4  # with fewer, the products into and out of the stream eat the gain
 _NEGLIGIBLE_HARM = 0.03
+_FADING = 0.6
+_JUDGED_ROWS = 48  # of a batch, or one of very short rows would outvote all the others
 
 
 class Cutter:
     """Makes each cut the way that does the least harm for the time it saves.
 
-    Harm only grows as a model shrinks, so a way is tried again only when its last harm could still win.
+    Trying a way is dear, so it is tried again only when its last harm could win. That memory fades, as one
+    unlucky trial must not shut a way out for good.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class Cutter:
                 trials[way] = trial
             else:
                 del ways[way]
+        self._harms = {way: harm if way in trials else _FADING * harm for way, harm in self._harms.items()}
         if ways:
             self._student.body = trials[way].network.body
             self._pruner = trials[way].on(self._student)
@@ -90,7 +94,7 @@ class Cutter:
 @torch.no_grad()
 def _outputs(network: Network, lessons: list[Lesson]) -> Tensor:
     with mixed_precision(network.device):
-        return torch.cat([network(**lesson.inputs).float() for lesson in lessons])
+        return torch.cat([network(**lesson.inputs)[:_JUDGED_ROWS].float() for lesson in lessons])
 
 
 def _unexplained(after: Tensor, before: Tensor) -> float:

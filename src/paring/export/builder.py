@@ -37,7 +37,7 @@ class Builder:
         if isinstance(content, Tensor):
             content = content.detach().cpu().numpy()
         tensor = ir.tensor(np.asarray(content, order="C"), name=self._name("constant"))
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self._graph.register_initializer(value)
         return value
 

@@ -45,7 +45,7 @@ def export_program(model: nn.Module, example: Batch) -> ExportedProgram:
         is_sequence = value.ndim == 3 or (value.ndim == 2 and not value.is_floating_point())
         shapes[value] = {0: Dim.DYNAMIC, 1: Dim.AUTO} if is_sequence else {0: Dim.DYNAMIC}
     with explained("can't be captured", "Replace Python branches on values or shapes by tensor operations."):
-        return torch.export.export(model, tuple(example.values()), dynamic_shapes=shapes)
+        return torch.export.export(model, tuple(example.values()), dynamic_shapes=shapes)  # type: ignore[arg-type]
 
 
 @torch.no_grad()

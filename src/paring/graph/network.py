@@ -49,8 +49,9 @@ class Network(nn.Module):
     def to_float(self) -> "Network":
         """A copy in which each integer part is the float one with the same values."""
         network = self.copy()
-        for path, part in {**network.find(IntegerLinear), **network.find(IntegerTable)}.items():
-            network.set_submodule(path, part.to_float())
+        for path, part in network.find(nn.Module).items():
+            if isinstance(part, IntegerLinear | IntegerTable):
+                network.set_submodule(path, part.to_float())
         return network
 
     def _apply(self, fn: Any, recurse: bool = True) -> "Network":

@@ -32,6 +32,7 @@ from paring.train.teacher import Teacher
 _SAMPLE_ROWS = 256
 _SAMPLE_BATCHES = 6
 _STEERING_SHARE = 0.005  # of the time, for one pass of the teacher over the steering rows
+_LEAST_STEERING_SECONDS = 2
 _RETRAINING_SHARE = 0.03
 # Tables go to 4 bits if that alone causes no more strain than this. It buys size and no speed, so tables
 # that are small at 8 bits get less leeway.
@@ -43,7 +44,7 @@ class Workshop:
     def __init__(self, job: Job, original: Original, device: torch.device, folder: Path, progress: Progress) -> None:
         self._job = job
         self._original = original
-        self._float = original.network.copy().to(device)
+        self._float = original.network.to(device)
         self._folders: Iterator[Path] = (folder / f"candidate-{number}" for number in count())
         self._progress = progress
         self.notes: list[str] = []
@@ -51,7 +52,9 @@ class Workshop:
         rows = job.train.take(generator.permutation(len(job.train))[:_SAMPLE_ROWS])
         self._sample: list[Batch] = shuffled_batches(rows, job.encoder, generator, device)[:_SAMPLE_BATCHES]
         self._teacher = Teacher(self._float, job.task, self._sample)
-        self._steering = Steering(job, self._teacher, job.options.seconds * _STEERING_SHARE)
+        self._steering = Steering(
+            job, self._teacher, max(_LEAST_STEERING_SECONDS, job.options.seconds * _STEERING_SHARE)
+        )
 
     def exact(self) -> Candidate:
         """Only the savings that change no answer."""
@@ -62,7 +65,6 @@ class Workshop:
         self._progress("Quantizing the whole model")
         started = time.monotonic()
         whole = self._float.copy()
-        self._teacher.enrol(whole)
         quantize_tables(whole, 8)
         quantize_products(whole, self._sample)
         made = [self._export("int8", whole)]
@@ -78,12 +80,9 @@ class Workshop:
                 share = Period.lasting(min(retraining, period.left() - finishing * rung.cost) / (len(rungs) - index))
                 network = self._retrain(rung.network, lessons, share)
                 made.append(self._export(f"int8, layers cut to {rung.cost:.0%}", network, network is not rung.network))
-            if (
-                not rungs
-                and (network := self._retrain(whole, lessons, Period.lasting(min(retraining, period.left()))))
-                is not whole
-            ):
-                made = [self._export("int8", network, retrained=True)]
+            if not rungs:
+                network = self._retrain(whole, lessons, Period.lasting(min(retraining, period.left() - finishing)))
+                made = made if network is whole else [self._export("int8", network, retrained=True)]
         return made
 
     def _retrain(self, network: Network, lessons: Lessons, period: Period) -> Network:
@@ -134,7 +133,6 @@ class Workshop:
         return sorted(masks, key=np.sum)[len(masks) // 2]
 
     def _export(self, name: str, network: Network, retrained: bool = False) -> Candidate:
-        network = network.copy()
         for layer, _ in network.sublayers():
             layer.readout = None
         file = self._original.exporter.write(network, next(self._folders) / MODEL_FILE)

@@ -11,11 +11,10 @@ from paring.graph.network import Network
 from paring.plan.job import Job
 from paring.plan.verdict import Judge
 from paring.report.measurements import Measured, Quality
-from paring.runtime.encoding import run_chunks, run_rows
+from paring.runtime.encoding import run_rows, run_within
 from paring.runtime.session import Session, file_megabytes
-from paring.runtime.timing import Speed, time_serving
+from paring.runtime.timing import THROUGHPUT_BATCH, Speed, time_serving
 
-_CHUNK_ROWS = 1000
 _LEAST_SPEEDUP = 1.05  # less could be noise
 
 
@@ -34,13 +33,8 @@ class Checker:
         self._job = job
         self.original = original
         start = time.monotonic()
-        chunks = []
-        for chunk in run_chunks(Session(original.file, job.options.threads), job.encoder, job.check, _CHUNK_ROWS):
-            chunks.append(chunk)
-            if time.monotonic() > start + seconds:
-                break
-        self.seconds = time.monotonic() - start
-        outputs = np.concatenate(chunks)
+        outputs = run_within(Session(original.file, job.options.threads), job.encoder, job.check, seconds)
+        self._seconds = time.monotonic() - start
         if not np.isfinite(outputs).all():
             raise InputError(
                 f"The original model gives NaN or infinity on rows of {job.check.origin}. Repair it or them."
@@ -50,6 +44,12 @@ class Checker:
         self._judge = Judge(job.task, job.metric, job.floor, outputs, None if job.labels is None else job.labels[used])
         self._qualities = {original.file: self._judge(outputs)}
         self._speeds: dict[Path, list[Speed]] = {}
+
+    def seconds_needed(self, timing: float) -> float:
+        """An allowance for checking and timing all candidates, which together cost less than the original."""
+        # A turn of timing is three padded batches for each file, however long those take.
+        turn = 10 * max(THROUGHPUT_BATCH, self._job.options.batch_size) * self._seconds / len(self.rows)
+        return self._seconds + timing + turn + 2
 
     def holding(self, candidates: list[Candidate]) -> list[Candidate]:
         """Those before the first miss. Stopping there is what keeps the 95% true of the one chosen."""

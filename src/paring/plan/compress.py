@@ -19,6 +19,8 @@ from paring.train.devices import choose_device, working
 from paring.train.loop import Period, Progress
 
 _REFERENCE_SHARE = 0.05  # of the time, for the original's answers on the checked rows
+_LEAST_REFERENCE_SECONDS = 20
+_SPARE_SHARE = 0.015
 
 
 def compress(
@@ -75,12 +77,11 @@ def run(
         progress("Capturing and exporting the original")
         original = export_original(job.source, job.task, job.encoder, job.train, Path(folder) / "original")
         progress("Running the original on the checked rows")
-        unchanged = Candidate("original", original.network.copy(), original.file, [])
-        checker = Checker(job, unchanged, options.seconds * _REFERENCE_SHARE)
+        unchanged = Candidate("original", original.network, original.file, [])
+        checker = Checker(job, unchanged, max(_LEAST_REFERENCE_SECONDS, options.seconds * _REFERENCE_SHARE))
         timing_seconds = min(10.0, options.seconds * 0.025)
         workshop = Workshop(job, original, device, Path(folder), progress)
-        # The candidates' checks cost less than the original's did, even together.
-        reserve = 1.5 * checker.seconds + 1.5 * timing_seconds + 0.015 * options.seconds
+        reserve = checker.seconds_needed(timing_seconds) + _SPARE_SHARE * options.seconds
         candidates = workshop.candidates(Period(period.start, period.end - reserve))
 
         progress("Checking the exported candidates")

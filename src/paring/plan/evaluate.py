@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paring.data.rows import Rows, read_rows
+from paring.data.split import to_judge
 from paring.errors import InputError
 from paring.options import Options
 from paring.plan.verdict import Judge, with_labels
@@ -46,6 +47,7 @@ def evaluate(
         label_column=label_column,
         usual_columns=predictor.manifest.text_columns,
     )
+    rows = to_judge(rows, np.random.default_rng(0))
     rows, labels = (rows, None) if metric == task.likeness().name else with_labels(rows, task)
     if len(rows) < 2:
         raise InputError(f"Evaluating needs at least 2 rows; {rows.origin} has {len(rows)}.")

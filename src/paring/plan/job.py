@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from paring.data.rows import Rows, read_rows
-from paring.data.split import FEWEST_CHECK_ROWS, Split, split_rows
+from paring.data.split import FEWEST_CHECK_ROWS, split_rows, to_judge
 from paring.errors import InputError
 from paring.options import Options
 from paring.plan.original import choose_task
@@ -16,8 +16,6 @@ from paring.source.opening import Model, open_source
 from paring.source.source import Source
 from paring.tasks import task_named
 from paring.tasks.task import Array, Metric, Task
-
-MOST_CHECKED_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -46,9 +44,9 @@ def prepare(model: Model, data: Any, eval_data: Any, tokenizer: Any, options: Op
         raise InputError(f"{rows.origin} and {given.origin} must both hold single texts, or both pairs.")
     generator = np.random.default_rng(options.seed)
     if given is not None:
-        given = given.take(generator.permutation(len(given))[:MOST_CHECKED_ROWS])
+        given = to_judge(given, generator)
     source = open_source(model, options.task, tokenizer)
-    split: Split = split_rows(rows, given, generator)
+    split = split_rows(rows, given, generator)
     encoder = source.encoder(rows, options.max_length)
     task = choose_task(source, options.task, encoder, split.train)
     check, labels = (split.check, None) if options.metric == task.likeness().name else with_labels(split.check, task)

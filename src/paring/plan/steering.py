@@ -1,6 +1,5 @@
 """How far a network has strayed from the original, on rows that aren't trained on or reported."""
 
-import time
 from functools import partial
 
 import numpy as np
@@ -10,20 +9,17 @@ from paring.data.rows import text_rows
 from paring.graph.network import Network
 from paring.plan.job import Job
 from paring.plan.verdict import Judge
-from paring.runtime.encoding import run_chunks, run_rows
+from paring.runtime.encoding import run_rows, run_within
 from paring.tasks.task import Array
 from paring.train.augment import remix
 from paring.train.devices import run_network
 from paring.train.teacher import Teacher
-
-_CHUNK_ROWS = 500
 
 
 class Steering:
     """Uses as many of the job's steering rows as the teacher answers in about `seconds`."""
 
     def __init__(self, job: Job, teacher: Teacher, seconds: float) -> None:
-        end = time.monotonic() + seconds
         rows = job.steer
         if rows.is_text and job.check_is_given:
             # The original may know these rows by heart, and would then agree with a damaged copy on them.
@@ -31,12 +27,7 @@ class Steering:
             mixed = remix(rows, len(rows), np.random.default_rng(job.options.seed))
             pairs = zip(rows.inputs.values(), mixed.inputs.values(), strict=True)
             rows = text_rows(*(np.stack(pair, 1).ravel() for pair in pairs))
-        chunks = []
-        for chunk in run_chunks(partial(run_network, teacher.network), job.encoder, rows, _CHUNK_ROWS):
-            chunks.append(chunk)
-            if time.monotonic() > end:
-                break
-        self._wanted = np.concatenate(chunks)
+        self._wanted = run_within(partial(run_network, teacher.network), job.encoder, rows, seconds)
         self.rows = rows.take(slice(len(self._wanted)))
         self._encoder = job.encoder
         self._teacher = teacher

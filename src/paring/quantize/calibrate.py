@@ -97,7 +97,7 @@ def _fit(product: Linear, samples: Tensor, extremes: Tensor, smoothing: Tensor |
     integer.input_offset.copy_(zero_point)
     rounded = (integer.input_codes(samples) - zero_point) * scale
     weight = integer.weight_codes() * integer.weight_scale()[:, None]
-    integer.bias += integer.weight @ inputs.mean(0) - weight @ rounded.mean(0)
+    integer.bias.add_(integer.weight @ inputs.mean(0) - weight @ rounded.mean(0))
     # Rounding errors are close to independent, so their effects add up without a full product.
     error = (rounded - inputs).var(0, correction=0) @ weight.square().sum(0)
     error += inputs.var(0, correction=0) @ (weight - integer.weight).square().sum(0)

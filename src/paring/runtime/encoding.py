@@ -1,5 +1,6 @@
 """Rows to the arrays that a model takes, batched by length."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from paring.errors import InputError
 from paring.runtime.session import Feed
 
 _ROWS_AT_ONCE = 4096
+_ROWS_BETWEEN_LOOKS_AT_THE_CLOCK = 200
 _SERVING_TOKENS = 1024  # the most in one batch: more no longer fits a core's cache
 
 
@@ -109,6 +111,17 @@ Encoder = TextEncoder | ArrayEncoder
 def run_rows(model: Callable[[Feed], NDArray[Any]], encoder: Encoder, rows: Rows) -> NDArray[Any]:
     """The model's outputs for the rows, in their order."""
     return np.concatenate(list(run_chunks(model, encoder, rows)))
+
+
+def run_within(model: Callable[[Feed], NDArray[Any]], encoder: Encoder, rows: Rows, seconds: float) -> NDArray[Any]:
+    """The outputs for as many of the first rows as take about `seconds`."""
+    end = time.monotonic() + seconds
+    chunks = []
+    for chunk in run_chunks(model, encoder, rows, _ROWS_BETWEEN_LOOKS_AT_THE_CLOCK):
+        chunks.append(chunk)
+        if time.monotonic() > end:
+            break
+    return np.concatenate(chunks)
 
 
 def run_chunks(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paring.graph.capture import Batch
 
-MEMORY_BYTES = 800_000_000
+MEMORY_BYTES = 300_000_000
 DISK_BYTES = 4_000_000_000
 
 
