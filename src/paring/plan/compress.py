@@ -73,16 +73,17 @@ def run(
     device = choose_device(options.device)
     progress("Reading the data and the model")
     job = prepare(model, data, eval_data, tokenizer, options)
-    with working(options.threads), tempfile.TemporaryDirectory(prefix="paring-") as folder:
-        progress("Capturing and exporting the original")
-        original = export_original(job.source, job.task, job.encoder, job.train, Path(folder) / "original")
-        progress("Running the original on the checked rows")
-        unchanged = Candidate("original", original.network, original.file, [])
-        checker = Checker(job, unchanged, max(_LEAST_REFERENCE_SECONDS, options.seconds * _REFERENCE_SHARE))
-        timing_seconds = min(10.0, options.seconds * 0.025)
-        workshop = Workshop(job, original, device, Path(folder), progress)
-        reserve = checker.seconds_needed(timing_seconds) + _SPARE_SHARE * options.seconds
-        candidates = workshop.candidates(Period(period.start, period.end - reserve))
+    with tempfile.TemporaryDirectory(prefix="paring-") as folder:
+        with working(options.threads):
+            progress("Capturing and exporting the original")
+            original = export_original(job.source, job.task, job.encoder, job.train, Path(folder) / "original")
+            progress("Running the original on the checked rows")
+            unchanged = Candidate("original", original.network, original.file, [])
+            checker = Checker(job, unchanged, max(_LEAST_REFERENCE_SECONDS, options.seconds * _REFERENCE_SHARE))
+            timing_seconds = min(10.0, options.seconds * 0.025)
+            workshop = Workshop(job, original, device, Path(folder), progress)
+            reserve = checker.seconds_needed(timing_seconds) + _SPARE_SHARE * options.seconds
+            candidates = workshop.candidates(Period(period.start, period.end - reserve))
 
         progress("Checking the exported candidates")
         holding = checker.holding(candidates)

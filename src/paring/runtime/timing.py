@@ -13,6 +13,7 @@ from paring.runtime.encoding import Encoder
 from paring.runtime.session import Feed
 
 THROUGHPUT_BATCH = 32
+_SETTLING_SHARE = 0.002
 _Key = TypeVar("_Key")
 
 
@@ -38,7 +39,8 @@ def time_in_turns(
 ) -> dict[_Key, Speed]:
     """Each model runs the same few feeds in its turn, so that a busy moment hits all alike.
 
-    A turn opens with a run that isn't timed, as the turn before has emptied the processor's caches.
+    A turn opens with runs that aren't timed: the turn before has emptied the processor's caches, and its
+    threads may still be spinning.
     """
     end = time.monotonic() + seconds
     batch_size = len(next(iter(feeds[0].values())))
@@ -47,7 +49,10 @@ def time_in_turns(
     for start in count(0, turn):
         chosen = [feeds[index % len(feeds)] for index in range(start, start + turn)]
         for key, model in models.items():
+            settled = time.monotonic() + seconds * _SETTLING_SHARE
             model(chosen[-1])
+            while time.monotonic() < settled:
+                model(chosen[-1])
             for feed in chosen:
                 before = time.perf_counter()
                 model(feed)
