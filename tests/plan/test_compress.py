@@ -153,3 +153,24 @@ def test_an_embedders_own_pooling_and_normalisation_are_in_the_file(mode, later_
 def test_strict_refuses_at_once_what_too_few_rows_could_never_prove(classifier_folder, review_files):
     with pytest.raises(paring.InputError, match=r"--strict can't prove .* 400 rows"):
         paring.compress(classifier_folder, *review_files, strict=True, max_drop=0.5)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "task"),
+    [
+        ("MPNet", {"num_labels": 1}, "scoring"),
+        ("Roberta", {"num_labels": 5, "problem_type": "multi_label_classification"}, "multi-label"),
+    ],
+)
+def test_other_families_and_tasks_go_through_and_reopen(family, settings, task, later_is_faster, tmp_path):
+    config = getattr(transformers, f"{family}Config")(**models.BERT_SIZES, **settings)
+    model = models.stirred(getattr(transformers, f"{family}ForSequenceClassification")(config))
+    tokenizer = models.tokenizer()
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    texts = [*models.reviews(400)[0], "word1 " * 99]
+    result = paring.compress(model, texts, tokenizer=tokenizer, max_drop=100, time="25s", threads=1)
+    folder = result.save(tmp_path / "o")
+    assert result.report.task == task
+    assert len(paring.load(folder).predict(texts)) == len(texts)
+    inputs = tokenizer(texts[:9], padding=True, return_tensors="pt")
+    torch.testing.assert_close(paring.load_torch(folder)(**inputs), result.model(**inputs))

@@ -124,7 +124,8 @@ def _describe(model: Any, name: str, tokenizer: Any, fetch: Fetch, embeds: bool)
     config = model.config
     # A folder's path would tell those who get the output about this machine.
     name = Path(name).resolve().name if Path(name).is_dir() else name
-    revision = getattr(config, "_commit_hash", None)
+    cached = fetch("config.json")
+    revision = cached.parent.name if cached and cached.parent.parent.name == "snapshots" else None
     if embeds:
         embedder = read_embedder(model, fetch)
         settings = read_json(fetch, "sentence_bert_config.json")
