@@ -5,6 +5,7 @@ import torch
 
 from paring.distill.budget import Price, allocate, cost_of
 from paring.distill.cuts import Cutter
+from paring.distill.folding import fold_entries
 from paring.distill.importance import observe
 from paring.distill.momentum import Pruner, momentum_shares
 from paring.distill.width import narrow
@@ -143,11 +144,12 @@ def test_a_network_cut_both_ways_exports_and_reopens_to_the_same_answers(source,
     cost = cost_of(network, pricing)
     Cutter(network, pricing, teacher.loss, 0).cut(0.6, [teacher.lesson(b) for b in batches()], 0.0, {})
     assert 0.4 * cost < cost_of(network, pricing) <= 0.6 * cost
+    fold_entries(network, batches())
     inputs = models.batch(17, 2, 9)
     actual = models.run_file(models.exported(original, network, tmp_path), inputs)
     torch.testing.assert_close(actual, network(**inputs), atol=1e-4, rtol=1e-4)
 
-    quantize_tables(network, 4)
+    quantize_tables(network, 4, inputs["input_ids"].flatten().bincount(minlength=len(models.VOCABULARY)))
     quantize_products(network, batches(1))
     edits, tensors = take_apart(network)
     reopened = recapture(source[0], models.batch(8, 3, 5), list(edits.units))

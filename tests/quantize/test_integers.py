@@ -85,6 +85,20 @@ def test_a_4_bit_table_keeps_every_entry_in_half_a_byte_a_value(pair):
     assert len(stored.raw_data) == len(ids) * 96 // 2
 
 
+def test_the_commonest_tokens_keep_8_bits_in_the_file_too(pair, tmp_path):
+    original, coarse, _ = pair
+    inputs = models.batch(9, 20)
+    common = inputs["input_ids"].unique()
+    network = original.copy()
+    quantize_tables(network, 4, common.bincount(minlength=len(models.VOCABULARY)))
+    ((path, table),) = network.find(IntegerTable).items()
+    assert torch.equal(table.fine_entries(), common)
+    wanted = original.get_submodule(path)(common)
+    assert relative_error(table(common), wanted) < relative_error(coarse.get_submodule(path)(common), wanted) / 8
+    actual = models.run_file(models.exported(original, network, tmp_path), inputs)
+    torch.testing.assert_close(actual, network(**inputs), atol=1e-4, rtol=1e-4)
+
+
 def test_one_channel_a_thousand_times_the_others_is_smoothed():
     inputs, weight = torch.randn(500, 64), torch.randn(64, 64)
     inputs[:, 3] *= 1000

@@ -52,10 +52,9 @@ def narrow(
     """Narrow the stack in place. Returns how each sublayer's first product now reads its input."""
     streams = _observe(network, stack, batches, generator)
     basis = _basis(streams, stack, width)
-    if stack.entry is None:
-        stack.entry, stack.exit = Linear(basis.T), Linear(torch.eye(len(basis), device=basis.device))
-    else:
-        stack.entry = Linear(basis.T @ stack.entry.weight, stack.entry.bias @ basis)
+    unchanged = Linear(torch.eye(len(basis), device=basis.device))
+    entry, exit = stack.entry or unchanged, stack.exit or unchanged
+    stack.entry = Linear(basis.T @ entry.weight, entry.bias @ basis)
     new = [part.float() @ basis for part in streams.values[0]]
     readings = {}
     for index, layer in enumerate(stack.sublayers):
@@ -71,9 +70,8 @@ def narrow(
         if layer.readout:
             reading = _fit_reading(streams.real(new), old_output, basis.T)
             layer.readout = Readout(*reading.adapt(layer.readout.weight, layer.readout.bias))
-    assert stack.exit is not None
     reading = _fit_reading(streams.real(new), streams.real(streams.values[-1]), basis.T)
-    stack.exit = Linear(*reading.adapt(stack.exit.weight, stack.exit.bias))
+    stack.exit = Linear(*reading.adapt(exit.weight, exit.bias))
     return readings
 
 

@@ -1,7 +1,7 @@
 """Each of Paring's modules as ONNX Runtime operators."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from paring.export.builder import RUNTIME_DOMAIN, Builder
+from paring.graph.embeddings import Embeddings
 from paring.graph.layers import IntegerLinear, IntegerTable, Linear, Table
 from paring.graph.stack import Heads, Neurons, Stack, Sublayer
 
@@ -20,6 +21,8 @@ def emit(build: Builder, part: nn.Module, inputs: list[ir.Value]) -> ir.Value:
     match part:
         case Stack():
             return _stack(build, part, *inputs)
+        case Embeddings():
+            return _embeddings(build, part, inputs)
         case Linear():
             return _linear(build, part, inputs[0])
         case Table():
@@ -29,13 +32,25 @@ def emit(build: Builder, part: nn.Module, inputs: list[ir.Value]) -> ir.Value:
     raise TypeError(f"{type(part).__name__} has no ONNX form.")
 
 
+def _embeddings(build: Builder, embeddings: Embeddings, ids: list[ir.Value]) -> ir.Value:
+    add = partial(build.op, "Add")
+    total = reduce(add, [emit(build, table, [some]) for table, some in zip(embeddings.tables, ids, strict=True)])
+    if not embeddings.folded:
+        return build.op("LayerNormalization", total, embeddings.gain, embeddings.shift, epsilon=embeddings.eps)
+    shares = [build.op("Gather", share, some) for share, some in zip(embeddings.variances, ids, strict=True)]
+    return add(build.op("Div", total, build.op("Sqrt", reduce(add, shares))), embeddings.shift)
+
+
 def _integer_table(build: Builder, table: IntegerTable, ids: ir.Value) -> ir.Value:
-    codes = table.codes.cpu().numpy()
     if table.bits == 4:
         # The runtime widens this once, on loading. That is much faster than unpacking at each lookup.
-        stored = build.op("Cast", codes.astype(ir.DataType.INT4.numpy()), to=ir.DataType.INT8)
+        fine = table.fine_entries()
+        coarse = table.codes.index_fill(0, fine, 0).cpu().numpy().astype(ir.DataType.INT4.numpy())
+        stored = build.op("Cast", coarse, to=ir.DataType.INT8)
+        if len(fine):
+            stored = build.op("ScatterND", stored, fine[:, None], table.codes[fine])
     else:
-        stored = build.constant(codes)
+        stored = build.constant(table.codes)
     found = build.op("DequantizeLinear", build.op("Gather", stored, ids), np.float32(1))
     return build.op("Add", build.op("Mul", found, build.op("Gather", table.scale, ids)), table.mean)
 

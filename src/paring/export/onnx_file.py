@@ -19,6 +19,7 @@ from paring.errors import InputError, first_line
 from paring.export.builder import OPSETS, Builder
 from paring.export.kernels import emit
 from paring.graph.capture import Batch, export_program
+from paring.graph.embeddings import Embeddings
 from paring.graph.layers import Linear, Table
 from paring.graph.network import Network
 from paring.graph.stack import Stack
@@ -40,8 +41,10 @@ class _StandIn(nn.Module):
             shape.append(part.weight.shape[1])
         elif isinstance(part, Linear):
             shape[-1] = len(part.weight)
-        elif isinstance(part, Stack) and part.narrows_at < len(part.layers):
-            shape[1] = 1
+        elif isinstance(part, Embeddings):
+            shape = [*torch.broadcast_shapes(*(ids.shape for ids in inputs)), part.width]
+        elif isinstance(part, Stack):
+            shape[1:] = 1 if part.narrows_at < len(part.layers) else shape[1], part.outer_width
         return torch.onnx.ops.symbolic(
             f"{_STAND_IN}::Part", inputs, {"name": self.name}, dtype=torch.float32, shape=shape, version=1
         )
@@ -63,9 +66,11 @@ class Exporter:
                 name = node.attributes["name"].as_string()
                 build = Builder(model.graph, f"{index}_{name}", before=node)
                 inputs = [value for value in node.inputs if value is not None]
-                result = emit(build, network.body.get_submodule(name), inputs)
+                part = network.body.get_submodule(name)
+                result = emit(build, part, inputs)
                 (old,) = node.outputs
-                result.name, result.type, result.shape = old.name, old.type, old.shape
+                result.name, result.type = old.name, old.type
+                result.shape = None if isinstance(part, Embeddings) else old.shape  # folding narrows them
                 old.replace_all_uses_with(result, replace_graph_outputs=True)
                 model.graph.remove(node, safe=True)
         model.opset_imports.pop(_STAND_IN, None)

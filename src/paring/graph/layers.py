@@ -93,7 +93,10 @@ class Table(nn.Module):
 
 
 class IntegerTable(nn.Module):
-    """An embedding table as signed codes (entries, width), a scale for each entry and the mean entry."""
+    """An embedding table as signed codes (entries, width), a scale for each entry and the mean entry.
+
+    Most entries have codes of `bits` bits. The others, the fine ones, have 8.
+    """
 
     codes: Tensor
     scale: Tensor
@@ -108,6 +111,10 @@ class IntegerTable(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.codes[ids] * self.scale[ids] + self.mean
+
+    def fine_entries(self) -> Tensor:
+        limit = 2 ** (self.bits - 1)
+        return ((self.codes.amin(1).int() < -limit) | (self.codes.amax(1).int() >= limit)).nonzero()[:, 0]
 
     def to_float(self) -> Table:
         return Table(self.codes * self.scale + self.mean)

@@ -6,9 +6,19 @@ from collections.abc import Collection
 
 from torch import Tensor, fx, nn
 
+from paring.graph.embeddings import Embeddings
 from paring.graph.layers import Table
 from paring.graph.network import Network
-from paring.graph.residuals import Found, find_sublayers, is_constant, is_linear, read_linear, weight_origins
+from paring.graph.residuals import (
+    Found,
+    find_sublayers,
+    is_constant,
+    is_linear,
+    is_norm,
+    read_linear,
+    read_norm,
+    weight_origins,
+)
 from paring.graph.stack import Stack
 from paring.graph.trace import Trace, argument, data_users, operator
 
@@ -25,6 +35,9 @@ def lift(flat: fx.GraphModule, example: dict[str, Tensor], only: Collection[str]
     _drop_unused(body.graph)
     for node in list(body.graph.nodes):
         _lift_product_or_table(body, trace, node)
+    _drop_unused(body.graph)
+    for node in list(filter(is_norm, body.graph.nodes)):
+        _lift_embeddings(body, trace, node)
     _drop_unused(body.graph)
     left = {
         node.meta["name"]
@@ -94,6 +107,32 @@ def _lift_product_or_table(body: fx.GraphModule, trace: Trace, node: fx.Node) ->
         weight = argument(node, "weight")
         name = f"{type(part).__name__.lower()}_{origins[0].meta['name']}"
         _replace(body, node, name if weight.op == "get_attr" else f"{name}_{weight.name}", part, (source,))
+
+
+def _lift_embeddings(body: fx.GraphModule, trace: Trace, norm: fx.Node) -> None:
+    """Lift a norm of summed lookups, if only a stack reads it."""
+
+    def part(node: fx.Node) -> nn.Module | None:
+        return body.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+    def terms(node: fx.Node) -> list[fx.Node]:
+        adds = operator(node) == "add" and len(node.all_input_nodes) == 2 and argument(node, "alpha") == 1
+        return [term for it in node.all_input_nodes for term in terms(it)] if adds and len(node.users) == 1 else [node]
+
+    lookups = terms(argument(norm, "input"))
+    calls = [node.target for node in body.graph.find_nodes(op="call_module")]
+    tables = [
+        table
+        for node in lookups
+        if isinstance(table := part(node), Table)
+        and table.weight.shape[1] == trace[norm].shape[-1]
+        and len(node.users) == calls.count(node.target) == 1
+    ]
+    readers = [part(user) for user in norm.users]
+    layer_norm = read_norm(trace, norm)
+    if layer_norm and len(tables) == len(lookups) and len(readers) == 1 and isinstance(readers[0], Stack):
+        ids = tuple(node.all_input_nodes[0] for node in lookups)
+        _replace(body, norm, f"embeddings_{lookups[0].target}", Embeddings(tables, layer_norm), ids)
 
 
 def _replace(body: fx.GraphModule, node: fx.Node, name: str, part: nn.Module, inputs: tuple[fx.Node, ...]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx, nn
 
+from paring.graph.embeddings import Embeddings
 from paring.graph.layers import IntegerLinear, IntegerTable
 from paring.graph.stack import Stack, Sublayer
 
@@ -37,6 +38,15 @@ class Network(nn.Module):
         for stack in self.find(Stack).values():
             for index, layer in enumerate(stack.sublayers):
                 yield layer, index >= stack.narrows_at
+
+    def embeddings(self) -> dict[Stack, Embeddings]:
+        """The stacks that read embeddings directly, which nothing else reads."""
+        parts = {node: self.body.get_submodule(node.target) for node in self.body.graph.find_nodes(op="call_module")}
+        return {
+            stack: source
+            for node, stack in parts.items()
+            if isinstance(stack, Stack) and isinstance(source := parts.get(node.args[0]), Embeddings)
+        }
 
     @property
     def device(self) -> torch.device:

@@ -103,14 +103,14 @@ def _branch(total: fx.Node, start: fx.Node, project: fx.Node) -> _Branch | None:
         return None
     (source,) = sources
     norm_before = None if source is start else source
-    if norm_before and not (_is_norm(source) and source.all_input_nodes[0] is start):
+    if norm_before and not (is_norm(source) and source.all_input_nodes[0] is start):
         return None
     users = data_users(total)
-    norm_after = users[0] if not norm_before and len(users) == 1 and _is_norm(users[0]) else None
+    norm_after = users[0] if not norm_before and len(users) == 1 and is_norm(users[0]) else None
     return _Branch(start, norm_before, expands, region, project, norm_after, norm_after or total)
 
 
-def _is_norm(node: fx.Node) -> bool:
+def is_norm(node: fx.Node) -> bool:
     return (
         operator(node) == "layer_norm"
         and len(argument(node, "normalized_shape")) == 1
@@ -118,7 +118,7 @@ def _is_norm(node: fx.Node) -> bool:
     )
 
 
-def _read_norm(trace: Trace, node: fx.Node | None) -> nn.LayerNorm | None:
+def read_norm(trace: Trace, node: fx.Node | None) -> nn.LayerNorm | None:
     if node is None:
         return None
     norm = nn.LayerNorm(trace[node].shape[-1], eps=argument(node, "eps"))
@@ -144,8 +144,8 @@ def _rebuild(branch: _Branch, trace: Trace) -> Found | str:
         weight_origins(branch.project)[0].meta["name"],
         *front,
         read_linear(trace, branch.project),
-        norm_before=_read_norm(trace, branch.norm_before),
-        norm_after=_read_norm(trace, branch.norm_after),
+        norm_before=read_norm(trace, branch.norm_before),
+        norm_after=read_norm(trace, branch.norm_after),
     )
     for mask in _possible_masks(branch, trace):
         if _reproduces(sublayer, mask, branch, trace):

@@ -147,13 +147,18 @@ class Stack(nn.Module):
         self.layers = nn.ModuleList(sublayers)
         self.first_only = first_only
         self.mask_marks_padding = mask_marks_padding
-        # Into and out of a residual stream that is narrower than the model around it.
+        # Into and out of a residual stream that is narrower than the model around it. Embeddings can take
+        # the entry over.
         self.entry: Linear | None = None
         self.exit: Linear | None = None
 
     @property
     def width(self) -> int:
         return self.sublayers[0].width
+
+    @property
+    def outer_width(self) -> int:
+        return len(self.exit.weight) if self.exit else self.width
 
     @property
     def sublayers(self) -> list[Sublayer]:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from paring.distill.budget import cost_of
+from paring.distill.folding import fold_entries
 from paring.distill.run import distill
-from paring.graph.capture import Batch
 from paring.graph.layers import IntegerTable
 from paring.graph.network import Network
 from paring.plan import describe
@@ -23,6 +23,7 @@ from paring.plan.original import Original
 from paring.plan.steering import Steering
 from paring.quantize.calibrate import quantize_products, quantize_tables
 from paring.quantize.retrain import retrain
+from paring.runtime.encoding import TextEncoder
 from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.timing import serving_feeds
 from paring.train.lessons import Lessons, shuffled_batches
@@ -31,6 +32,7 @@ from paring.train.teacher import Teacher
 
 _SAMPLE_ROWS = 256
 _SAMPLE_BATCHES = 6
+_COUNTED_ROWS = 10_000
 _STEERING_SHARE = 0.005  # of the time, for one pass of the teacher over the steering rows
 _LEAST_STEERING_SECONDS = 2
 _RETRAINING_SHARE = 0.03
@@ -49,8 +51,10 @@ class Workshop:
         self._progress = progress
         self.notes: list[str] = []
         generator = np.random.default_rng(job.options.seed)
-        rows = job.train.take(generator.permutation(len(job.train))[:_SAMPLE_ROWS])
-        self._sample: list[Batch] = shuffled_batches(rows, job.encoder, generator, device)[:_SAMPLE_BATCHES]
+        rows = job.train.take(generator.permutation(len(job.train))[:_COUNTED_ROWS])
+        self._token_counts = torch.tensor(job.encoder.counts(rows)) if isinstance(job.encoder, TextEncoder) else None
+        sample = shuffled_batches(rows.take(slice(_SAMPLE_ROWS)), job.encoder, generator, device)
+        self._sample = sample[:_SAMPLE_BATCHES]
         self._teacher = Teacher(self._float, job.task, self._sample)
         self._steering = Steering(
             job, self._teacher, max(_LEAST_STEERING_SECONDS, job.options.seconds * _STEERING_SHARE)
@@ -70,12 +74,16 @@ class Workshop:
         made = [self._export("int8", whole)]
         finishing = time.monotonic() - started
         retraining = job.options.seconds * _RETRAINING_SHARE
+        prunes = self._can_prune(period.left() - finishing - retraining)
+        table_bits = self._table_bits() if prunes else 8
 
         with closing(Lessons(self._teacher, job.train, job.encoder, job.options.seed)) as lessons:
             # The pruned candidates together are about as much work to finish as the whole model was.
-            rungs = self._distill(lessons, Period.lasting(period.left() - finishing - retraining))
+            rungs = self._distill(lessons, Period.lasting(period.left() - finishing - retraining)) if prunes else []
             for index, rung in enumerate(rungs):
                 self._progress("Quantizing the pruned models")
+                fold_entries(rung.network, self._sample)
+                quantize_tables(rung.network, table_bits, self._token_counts)
                 quantize_products(rung.network, self._sample)
                 share = Period.lasting(min(retraining, period.left() - finishing * rung.cost) / (len(rungs) - index))
                 network = self._retrain(rung.network, lessons, share)
@@ -90,17 +98,20 @@ class Workshop:
             return network
         return retrain(network, lessons, error=self._steering.divergence, period=period, progress=self._progress)
 
-    def _distill(self, lessons: Lessons, period: Period) -> list[Rung]:
-        job = self._job
+    def _can_prune(self, seconds: float) -> bool:
         if not any(layer.units for layer, _ in self._float.sublayers()):
             self.notes.append("Nothing was pruned: no residual attention or feed-forward layer was found.")
-            return []
-        if period.left() < 150 * self._teacher.seconds_per_batch:
+            return False
+        if seconds < 150 * self._teacher.seconds_per_batch:
             self.notes.append("Nothing was pruned: --time left no room for training. Allow more.")
-            return []
+            return False
+        return True
+
+    def _distill(self, lessons: Lessons, period: Period) -> list[Rung]:
+        job = self._job
         self._progress("Measuring what each head and neuron costs")
         prices = PriceList(self._float, self._typical_mask(), job.options.serve_threads, next(self._folders))
-        student = self._student()
+        student = self._float.copy()
         self._teacher.enrol(student)
         aims = AIMS_WITHOUT_LABELS if job.labels is None else AIMS_WITH_LABELS
         ladder = Ladder(student, lambda: self._steering.strain(student), lambda: cost_of(student, prices), aims)
@@ -115,15 +126,11 @@ class Workshop:
         )
         return ladder.climb(stages)
 
-    def _student(self) -> Network:
-        """Tables are rounded before training, so that the layers learn to live with it."""
-        student = self._float.copy()
-        quantize_tables(student, 4)
-        small = sum(table.codes.numel() for table in student.find(IntegerTable).values()) < _SMALL_TABLE_BYTES
-        if self._steering.strain(student) > (_SMALL_TABLE_STRAIN if small else _TABLE_STRAIN):
-            student = self._float.copy()
-            quantize_tables(student, 8)
-        return student
+    def _table_bits(self) -> int:
+        trial = self._float.copy()
+        quantize_tables(trial, 4, self._token_counts)
+        small = sum(table.codes.numel() for table in trial.find(IntegerTable).values()) < _SMALL_TABLE_BYTES
+        return 4 if self._steering.strain(trial) <= (_SMALL_TABLE_STRAIN if small else _TABLE_STRAIN) else 8
 
     def _typical_mask(self) -> np.ndarray:
         """The real tokens of the serving batch that has the median number of them."""

@@ -36,13 +36,19 @@ def steps(original: Network, compressed: Network, *, retrained: bool) -> list[st
     for before, after in {(layer.width_before, layer.width_after) for layer in cut}:
         if after < before:
             said.append(f"The residual stream was narrowed from {before:,} to {after:,} channels while distilling.")
+    if any(embeddings.folded for embeddings in compressed.embeddings().values()):
+        said.append("The embedding tables were narrowed with it.")
     if products := compressed.find(IntegerLinear):
         said.append(
             f"{len(products)} matrix products run in integers (7-bit weights, 8-bit activations with fixed ranges)"
             + (", retrained without labels." if retrained else ".")
         )
     for table in compressed.find(IntegerTable).values():
-        said.append(f"An embedding table keeps all of its {len(table.codes):,} entries, at {table.bits} bits.")
+        fine = len(table.fine_entries())
+        said.append(
+            f"An embedding table keeps all of its {len(table.codes):,} entries, at {table.bits} bits"
+            + (f"; the {fine:,} commonest at 8." if fine else ".")
+        )
     return said
 
 

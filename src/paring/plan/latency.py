@@ -48,10 +48,10 @@ class PriceList:
         prices = {layer: self._price(layer, narrow) for layer, narrow in network.sublayers()}
         for stack in network.find(Stack).values():
             neurons = next((layer for layer in stack.sublayers if not layer.attends), None)
-            if stack.entry and neurons:
+            if stack.exit and neurons:
                 # The product into or out of a narrowed stream is as a neuron's for each outer channel.
                 # A neuron has two products and an activation.
-                channels = stack.entry.weight.shape[1] * (1 if stack.first_only else 2)
+                channels = stack.outer_width * ((stack not in network.embeddings()) + (not stack.first_only))
                 base = prices[neurons].base + channels * self._price(neurons, False).per_unit / 3
                 prices[neurons] = replace(prices[neurons], base=base)
         return prices

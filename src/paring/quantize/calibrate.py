@@ -15,25 +15,33 @@ from paring.graph.network import Network
 # Smaller matrices and tables gain nothing from integers, and a model's last product is often one of them.
 _SMALLEST_WEIGHT = 4096
 _SMALLEST_TABLE_ENTRIES = 1000
+_FINE_SHARE = 1 / 20  # of a table's entries
 _SAMPLES_PER_BATCH = 192
 # Smoothing is one more pass over the activations, so it is used only where the error is large without it.
 _ERROR_WORTH_SMOOTHING = 1e-3
 
 
 @torch.no_grad()
-def quantize_tables(network: Network, bits: int) -> None:
-    """Replace the large float embedding tables, in place. No entry is ever dropped."""
+def quantize_tables(network: Network, bits: int, token_counts: Tensor | None = None) -> None:
+    """Replace the large float embedding tables, in place. No entry is ever dropped.
+
+    A few tokens make up most of any text, so in a table of tokens the commonest keep 8 bits.
+    """
     for path, table in network.find(Table).items():
         if len(table.weight) >= _SMALLEST_TABLE_ENTRIES:
             mean = table.weight.mean(0)
-            limit = 2 ** (bits - 1)
-            blocks = [_signed_codes(block - mean, -limit, limit - 1) for block in table.weight.split(512)]
+            blocks = [_signed_codes(block - mean, bits) for block in table.weight.split(512)]
             codes, scale = map(torch.cat, zip(*blocks, strict=True))
+            if token_counts is not None and len(token_counts) <= len(codes):
+                counts, tokens = token_counts.to(mean.device).topk(int(len(token_counts) * _FINE_SHARE))
+                common = tokens[counts > 0]
+                codes[common], scale[common] = _signed_codes(table.weight[common] - mean, 8)
             network.set_submodule(path, IntegerTable(codes, scale, mean, bits))
 
 
-def _signed_codes(entries: Tensor, lowest: int, highest: int) -> tuple[Tensor, Tensor]:
+def _signed_codes(entries: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """Codes (entries, width) and scales (entries, 1), found by alternating least squares."""
+    lowest, highest = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
     widest = entries.abs().amax(1, keepdim=True) / highest
     # With few levels, clipping the tails costs less than the coarser steps that would cover them.
     scale = torch.minimum(widest, entries.square().mean(1, keepdim=True).sqrt() * 0.36).clamp(min=1e-12)

@@ -86,6 +86,12 @@ class TextEncoder:
 
         return Encoded(lengths, feed)
 
+    def counts(self, rows: Rows) -> NDArray[np.intp]:
+        """How often each token of the vocabulary occurs in the rows."""
+        encoded = self(rows)
+        ids = [encoded.feed(batch)["input_ids"].ravel() for batch in encoded.by_length(_SERVING_TOKENS)]
+        return np.bincount(np.concatenate(ids), minlength=self.tokenizer.get_vocab_size())
+
 
 class ArrayEncoder:
     def __init__(self, inputs: dict[str, ArrayInput]) -> None:

@@ -49,6 +49,7 @@ class Edits:
 
     units: dict[str, int]
     widths: dict[str, int]  # of the stacks that were narrowed
+    folded: list[str]  # those of them whose embeddings were narrowed too
     integer_products: list[str]
     table_bits: dict[str, int]
 

@@ -11,18 +11,23 @@ from paring.runtime.manifest import Edits
 
 @torch.no_grad()
 def take_apart(network: Network) -> tuple[Edits, dict[str, Tensor]]:
-    """Integer weights are stored as their codes; 4-bit codes two to a byte."""
+    """Integer weights are stored as their codes; 4-bit codes two to a byte, and fine entries apart."""
     products, tables = network.find(IntegerLinear), network.find(IntegerTable)
     tensors = dict(network.state_dict())
     for path, product in products.items():
         tensors[f"{path}.weight"] = product.weight_codes().to(torch.int8)
     for path, table in tables.items():
         if table.bits == 4:
-            pairs = torch.nn.functional.pad(table.codes + 8, (0, table.codes.shape[1] % 2)).to(torch.uint8)
+            fine = table.fine_entries()
+            tensors[f"{path}.fine_entries"], tensors[f"{path}.fine_codes"] = fine, table.codes[fine]
+            coarse = table.codes.index_fill(0, fine, 0)
+            pairs = torch.nn.functional.pad(coarse + 8, (0, coarse.shape[1] % 2)).to(torch.uint8)
             tensors[f"{path}.codes"] = pairs[:, 0::2] | pairs[:, 1::2] << 4
+    narrowed = {path: stack for path, stack in network.find(Stack).items() if stack.exit}
     edits = Edits(
         units={layer.name: layer.units for layer, _ in network.sublayers()},
-        widths={path: stack.width for path, stack in network.find(Stack).items() if stack.entry},
+        widths={path: stack.width for path, stack in narrowed.items()},
+        folded=[path for path, stack in narrowed.items() if stack.entry is None],
         integer_products=list(products),
         table_bits={path: table.bits for path, table in tables.items()},
     )
@@ -37,6 +42,13 @@ def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor]) -> 
         width = edits.widths.get(path, stack.width)
         if path in edits.widths:
             stack.entry, stack.exit = Linear(torch.zeros(width, stack.width)), Linear(torch.zeros(stack.width, width))
+        if path in edits.folded:
+            embeddings = network.embeddings()[stack]
+            sizes = [len(weight) for weight in embeddings.weights()]
+            embeddings.fold(
+                [torch.zeros(n, width) for n in sizes], [torch.zeros(n, 1) for n in sizes], torch.zeros(width)
+            )
+            stack.entry = None
         for layer in stack.sublayers:
             layer.resize(edits.units[layer.name], width)
     products, tables = network.find(Linear), network.find(Table)
@@ -50,5 +62,6 @@ def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor]) -> 
         if bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1).to(torch.int8) - 8
             tensors[f"{path}.codes"] = codes = codes[:, : tables[path].weight.shape[1]]
+            codes[tensors.pop(f"{path}.fine_entries")] = tensors.pop(f"{path}.fine_codes")
         network.set_submodule(path, IntegerTable(codes, tensors[f"{path}.scale"], tensors[f"{path}.mean"], bits))
     network.load_state_dict(tensors)
