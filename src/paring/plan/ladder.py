@@ -7,9 +7,9 @@ from paring.graph.network import Network
 
 # The strains at which cutting stops, for the first and the last rung. Without labels the check uses the very
 # measure that strain does, so both lie inside the floor. With labels the exchange rate between the two is
-# only a guess, so the last rung reaches past it, and the check decides.
+# only roughly known, so the last rung reaches past it, and the check decides.
 AIMS_WITHOUT_LABELS = (0.6, 0.85)
-AIMS_WITH_LABELS = (0.6, 1.1)
+AIMS_WITH_LABELS = (0.75, 1.05)
 _SMALLEST_CUT = 0.93
 _MENDABLE = 1.35  # times the allowed strain: from there, training brings a fresh cut back
 # Every rung is one more chance of a miss by bad luck, so one that is nearly the size of the next is dropped.

@@ -95,7 +95,7 @@ class Classification(Task):
         ]
 
     def likeness(self) -> Metric:
-        return Metric("agreement", lambda outputs, original: mean_of(outputs.argmax(1) == original.argmax(1)), 4.0)
+        return Metric("agreement", lambda outputs, original: mean_of(outputs.argmax(1) == original.argmax(1)), 3.0)
 
     def class_hits(self, outputs: Array, labels: Array) -> dict[str, Array]:
         predicted = outputs.argmax(1)
