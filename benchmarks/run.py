@@ -17,7 +17,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tables import write_tables
+from summary import write_tables
+from tables import data_folder
 
 HERE = Path(__file__).parent
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -119,9 +120,7 @@ def measure(case: Case, data: Path, output: Path) -> dict[str, Any]:
 def main(names: list[str]) -> None:
     if unknown := set(names) - CASES.keys():
         sys.exit(f"Unknown case {', '.join(unknown)}; the cases are {', '.join(CASES)}.")
-    if "PARING_DATA" not in os.environ:
-        sys.exit("Set PARING_DATA to the folder that docs/benchmarks.md describes.")
-    data, results = Path(os.environ["PARING_DATA"]), HERE / "results"
+    data, results = data_folder(), HERE / "results"
     results.mkdir(exist_ok=True)
     pending = [name for name in names or CASES if not (results / f"{name}.json").exists()]
     # All compress before any is measured, while this process is small: a child inherits its peak memory.
@@ -130,7 +129,7 @@ def main(names: list[str]) -> None:
         measured = measure(CASES[name], data, HERE / "work" / name / "output")
         (results / f"{name}.json").write_text(json.dumps(run | measured, indent=1) + "\n")
     done = {name: json.loads(file.read_text()) for name in CASES if (file := results / f"{name}.json").exists()}
-    write_tables(done, HERE.parent / "docs" / "benchmarks.md")
+    write_tables(done)
 
 
 if __name__ == "__main__":

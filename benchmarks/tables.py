@@ -1,52 +1,24 @@
-"""Benchmark results as Markdown, between two markers in a page of the docs."""
+"""What all benchmarks share: the data folder, and Markdown tables between markers in the docs."""
 
+import os
+import sys
 from pathlib import Path
-from typing import Any
 
-START, END = "<!-- tables start -->", "<!-- tables end -->"
-Results = dict[str, dict[str, Any]]
+DOCS = Path(__file__).parents[1] / "docs"
 
 
-def write_tables(results: Results, page: Path) -> None:
-    # Seeds of one case share their rivals, so only the first shows them.
-    first = {name: result for name, result in results.items() if "seed" not in name or name.endswith("seed0")}
-    machines = " or ".join(sorted({result["machine"] for result in results.values()}))
-    parts = [f"Measured on {machines}.", _summary(results), *(_rivals(*item) for item in first.items())]
-    text = page.read_text()
-    tables = "\n\n".join(parts)
-    page.write_text(f"{text[: text.index(START)]}{START}\n{tables}\n{text[text.index(END) :]}")
-    print(tables)
+def data_folder() -> Path:
+    if "PARING_DATA" not in os.environ:
+        sys.exit("Set PARING_DATA to the folder that the benchmarks' page in docs describes.")
+    return Path(os.environ["PARING_DATA"])
 
 
-def _table(columns: list[str], lines: list[list[str]]) -> str:
+def table(columns: list[str], lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in [columns, ["---"] * len(columns), *lines])
 
 
-def _summary(results: Results) -> str:
-    lines = []
-    for name, result in results.items():
-        ours, rival, original = (result["models"][key] for key in ("Paring", result["rival"], "ORT float"))
-        gains = [
-            f"{theirs['median_ms'] / own['median_ms']:.1f}x"
-            for other in (rival, original)
-            for own, theirs in zip(ours["speeds"], other["speeds"], strict=True)
-        ]
-        costs = [f"{value:.1f}" for value in (ours["megabytes"], result["minutes"], result["peak_gb"])]
-        lines.append([f"`{name}`", f"{original['score'] - ours['score']:.2f}", result["verdict"], *gains, *costs])
-    gains = [f"Against {other}, batch {size}" for other in ("int8", "float") for size in (1, 32)]
-    return _table(["Case", "Points lost", "Verdict", *gains, "MB", "Minutes", "Peak GB"], lines)
-
-
-def _rivals(name: str, result: dict[str, Any]) -> str:
-    lines = [
-        [
-            tool,
-            f"{model['score']:.2f}",
-            f"{model['speeds'][0]['median_ms']:.2f}",
-            f"{model['speeds'][1]['rows_per_second']:,.0f}",
-            f"{model['megabytes']:.1f}",
-        ]
-        for tool, model in result["models"].items()
-    ]
-    columns = ["", result["metric"].capitalize(), "Batch 1, ms", "Batch 32, rows/s", "MB"]
-    return f"### `{name}`\n\n{_table(columns, lines)}"
+def write_section(page: Path, name: str, content: str) -> None:
+    start, end = f"<!-- {name} start -->", f"<!-- {name} end -->"
+    text = page.read_text()
+    page.write_text(f"{text[: text.index(start)]}{start}\n{content}\n{text[text.index(end) :]}")
+    print(content)
