@@ -1,3 +1,5 @@
+import sys
+
 import models
 import pandas as pd
 import pytest
@@ -5,11 +7,23 @@ import torch
 import transformers
 
 import paring
+from paring.cli import app
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["paring", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            app.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -12,21 +12,9 @@ import pandas as pd
 import pytest
 
 import paring
-from paring.cli import app
 from paring.cli.demo import demo_sentences
 from paring.cli.display import write_csv
 from paring.report.page import render_page
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["paring", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            app.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def contents(folder):

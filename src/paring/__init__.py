@@ -16,8 +16,22 @@ if TYPE_CHECKING:
     from paring.plan.result import Result
     from paring.runtime.predictor import Predictor, load
     from paring.source.reopen import load_torch
+    from paring.tuning.api import tune
+    from paring.tuning.result import Tuning
+    from paring.tuning.stopper import Stopper
 
-__all__ = ["InputError", "Predictor", "Result", "compress", "evaluate", "load", "load_torch"]
+__all__ = [
+    "InputError",
+    "Predictor",
+    "Result",
+    "Stopper",
+    "Tuning",
+    "compress",
+    "evaluate",
+    "load",
+    "load_torch",
+    "tune",
+]
 
 _HOMES = {
     "compress": "paring.plan.compress",
@@ -26,6 +40,9 @@ _HOMES = {
     "Predictor": "paring.runtime.predictor",
     "load": "paring.runtime.predictor",
     "load_torch": "paring.source.reopen",
+    "tune": "paring.tuning.api",
+    "Tuning": "paring.tuning.result",
+    "Stopper": "paring.tuning.stopper",
 }
 
 

@@ -45,14 +45,21 @@ class Options:
         ):
             if (value := getattr(self, name)) is not None and value < lowest:
                 raise InputError(f"--{name.replace('_', '-')} must be at least {lowest}; got {value}.")
-        if not 0 < self.seconds < math.inf:
-            raise InputError(f"--time must be more than zero; got {self.time}.")
+        seconds_of(self.time, "--time")
 
     @property
     def seconds(self) -> float:
-        if not isinstance(self.time, str):
-            return float(self.time)
-        text = self.time.strip().lower()
+        return seconds_of(self.time, "--time")
+
+
+def seconds_of(duration: str | float, option: str) -> float:
+    if isinstance(duration, str):
+        text = duration.strip().lower()
         if not text or _DURATION.sub("", text).strip():
-            raise InputError(f"--time needs a unit, as in 90s, 20m or 1h30m; got {self.time!r}.")
-        return sum(float(amount) * _SECONDS[unit] for amount, unit in _DURATION.findall(text))
+            raise InputError(f"{option} needs a unit, as in 90s, 20m or 1h30m; got {duration!r}.")
+        seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in _DURATION.findall(text))
+    else:
+        seconds = float(duration)
+    if not 0 < seconds < math.inf:
+        raise InputError(f"{option} must be more than zero; got {duration}.")
+    return seconds

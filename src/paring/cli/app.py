@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
+from paring.cli.arguments import BAD_INPUT, NOT_MET, Json, Output, option
+from paring.cli.tuning import tune
 from paring.errors import InputError
 from paring.options import Options
-
-BAD_INPUT, NO_GAIN = 2, 3
 
 app = typer.Typer(
     help="Make a trained model smaller and faster, and prove it on the file that you ship.",
@@ -21,22 +21,16 @@ app = typer.Typer(
 )
 
 
-def _option(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text)
-
-
 Folder = Annotated[Path, typer.Argument(help="An output folder of Paring's.")]
-Output = Annotated[Path, _option("The folder to write.", "--output", "-o")]
-Data = Annotated[Path, _option("CSV, TSV, JSON Lines, Parquet, Excel or text, gzipped or not.")]
+Data = Annotated[Path, option("CSV, TSV, JSON Lines, Parquet, Excel or text, gzipped or not.")]
 MetricName = Annotated[
-    str | None, _option("accuracy, macro-f1, recall, auc, agreement, ...; by default the task's own.")
+    str | None, option("accuracy, macro-f1, recall, auc, agreement, ...; by default the task's own.")
 ]
-BatchSize = Annotated[int, _option("The batch size that it will be served at.")]
-ServeThreads = Annotated[int | None, _option("The threads that it will be served with; by default all cores.")]
-Time = Annotated[str, _option("The time for the whole run, such as 90s, 20m or 1h.")]
-TextColumn = Annotated[list[str] | None, _option("The column of text; give it twice for pairs.")]
-LabelColumn = Annotated[str | None, _option("The column of labels, if there is one.")]
-Json = Annotated[bool, _option("Print the measurements as JSON.", "--json")]
+BatchSize = Annotated[int, option("The batch size that it will be served at.")]
+ServeThreads = Annotated[int | None, option("The threads that it will be served with; by default all cores.")]
+Time = Annotated[str, option("The time for the whole run, such as 90s, 20m or 1h.")]
+TextColumn = Annotated[list[str] | None, option("The column of text; give it twice for pairs.")]
+LabelColumn = Annotated[str | None, option("The column of labels, if there is one.")]
 
 
 @app.command()
@@ -44,18 +38,18 @@ def compress(
     model: Annotated[str, typer.Argument(help="A Hugging Face name or folder, an output folder, or module:function.")],
     data: Data,
     output: Output,
-    eval_data: Annotated[Path | None, _option("Rows to check on; by default some of --data.", "--eval")] = None,
-    max_drop: Annotated[float | None, _option("The points of quality to give up; 1 with labels.")] = Options.max_drop,
+    eval_data: Annotated[Path | None, option("Rows to check on; by default some of --data.", "--eval")] = None,
+    max_drop: Annotated[float | None, option("The points of quality to give up; 1 with labels.")] = Options.max_drop,
     metric: MetricName = None,
-    strict: Annotated[bool, _option("Accept only a proven verdict.", "--strict")] = Options.strict,
+    strict: Annotated[bool, option("Accept only a proven verdict.", "--strict")] = Options.strict,
     batch_size: BatchSize = Options.batch_size,
     serve_threads: ServeThreads = Options.serve_threads,
-    max_length: Annotated[int | None, _option("Cut texts at this many tokens.")] = Options.max_length,
+    max_length: Annotated[int | None, option("Cut texts at this many tokens.")] = Options.max_length,
     time: Time = str(Options.time),
-    threads: Annotated[int | None, _option("The threads to train with; by default all cores.")] = Options.threads,
-    device: Annotated[str | None, _option("Where to train; by default a GPU if there is one.")] = Options.device,
-    seed: Annotated[int, _option("Seeds the splits, batches and augmentation.")] = Options.seed,
-    task: Annotated[str | None, _option("classification, multi-label, scoring or embedding.")] = Options.task,
+    threads: Annotated[int | None, option("The threads to train with; by default all cores.")] = Options.threads,
+    device: Annotated[str | None, option("Where to train; by default a GPU if there is one.")] = Options.device,
+    seed: Annotated[int, option("Seeds the splits, batches and augmentation.")] = Options.seed,
+    task: Annotated[str | None, option("classification, multi-label, scoring or embedding.")] = Options.task,
     text_column: TextColumn = None,
     label_column: LabelColumn = Options.label_column,
     as_json: Json = False,
@@ -85,7 +79,7 @@ def predict(folder: Folder, data: Data, text_column: TextColumn = None, serve_th
 def evaluate(
     folder: Folder,
     data: Data,
-    against: Annotated[str | None, _option("The original model, to measure beside it.")] = None,
+    against: Annotated[str | None, option("The original model, to measure beside it.")] = None,
     metric: MetricName = None,
     batch_size: BatchSize = Options.batch_size,
     serve_threads: ServeThreads = Options.serve_threads,
@@ -110,6 +104,9 @@ def evaluate(
     show_evaluation(evaluation, as_json)
 
 
+app.command()(tune)
+
+
 def _compress(model: str, data: Any, eval_data: Path | None, output: Path, options: Options, as_json: bool) -> None:
     start = clock.monotonic()
     from paring.cli.display import countdown, show_report
@@ -129,7 +126,7 @@ def _compress(model: str, data: Any, eval_data: Path | None, output: Path, optio
         result.save(output)
     show_report(result.report, output, as_json)
     if not result.report.improved:
-        raise typer.Exit(NO_GAIN)
+        raise typer.Exit(NOT_MET)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 from rich.console import Console
@@ -17,7 +17,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from paring.report import wording
-from paring.report.measurements import Evaluation, Report
+
+if TYPE_CHECKING:
+    from paring.report.measurements import Evaluation, Report
+    from paring.tuning.result import Tuning
 
 _LOG_EVERY_SECONDS = 20
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -25,17 +28,42 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 @contextmanager
 def countdown(start: float, seconds: float) -> Iterator[Callable[[str], None]]:
-    """A bar with the time left. Where there is no terminal, a plain line now and then."""
+    """A bar with the time left."""
+
+    def state() -> tuple[float, str]:
+        left = max(0, round(start + seconds - time.monotonic()))
+        return (time.monotonic() - start) / seconds, f"{left // 60}:{left % 60:02} left."
+
+    with _bar(state) as progress:
+        yield progress
+
+
+@contextmanager
+def counter(budget: int) -> Iterator[Callable[[int, str], None]]:
+    """A bar with the trials that are done."""
+    done = 0
+
+    def progress(finished: int, message: str) -> None:
+        nonlocal done
+        done = finished
+        say(message)
+
+    with _bar(lambda: (done / max(budget, 1), f"{done} of {budget} trials.")) as say:
+        yield progress
+
+
+@contextmanager
+def _bar(state: Callable[[], tuple[float, str]]) -> Iterator[Callable[[str], None]]:
+    """`state` gives the share that is done, and words for it. Without a terminal, a plain line now and then."""
     console = Console(stderr=True, markup=False, highlight=False)
     latest, logged = "", time.monotonic()
 
     def status() -> str:
-        left = max(0, round(start + seconds - time.monotonic()))
-        return f"{left // 60}:{left % 60:02} left. {latest}"
+        return f"{state()[1]} {latest}"
 
     def bar() -> Table:
-        line = Table.grid(Column(), Column(no_wrap=True), padding=1)
-        line.add_row(ProgressBar(seconds, time.monotonic() - start, width=20), Text(status()))
+        line = Table.grid(Column(min_width=20), Column(), padding=1)
+        line.add_row(ProgressBar(1, state()[0], width=20), Text(status()))
         return line
 
     def progress(message: str) -> None:
@@ -52,7 +80,7 @@ def countdown(start: float, seconds: float) -> Iterator[Callable[[str], None]]:
         yield progress
 
 
-def show_report(report: Report, folder: Path, as_json: bool) -> None:
+def show_report(report: "Report", folder: Path, as_json: bool) -> None:
     if as_json:
         _show_json(report.to_dict())
         return
@@ -67,7 +95,7 @@ def show_report(report: Report, folder: Path, as_json: bool) -> None:
     )
 
 
-def show_evaluation(evaluation: Evaluation, as_json: bool) -> None:
+def show_evaluation(evaluation: "Evaluation", as_json: bool) -> None:
     if as_json:
         _show_json(evaluation.to_dict())
         return
@@ -80,6 +108,28 @@ def show_evaluation(evaluation: Evaluation, as_json: bool) -> None:
     columns = ["", "Original", "Compressed", "Change"] if evaluation.original else ["", "Compressed"]
     lines = wording.comparison(evaluation.model, evaluation.original)
     _show(opening, _table(columns, lines), f"Timed in {evaluation.machine}.")
+
+
+def show_tuning(result: "Tuning", folder: Path, as_json: bool) -> None:
+    if as_json:
+        _show_json(result.to_dict())
+        return
+    results = result.results
+    if results.best:
+        _show(
+            Text(
+                f"The best {results.goal.metric} is {result.best_value:.6g}, from trial {results.best.number}.", "bold"
+            ),
+            _table(["Parameter", "Value"], [[name, str(value)] for name, value in result.best_params.items()]),
+        )
+    else:
+        _show(Text("No trial kept to the limits.", "bold"))
+    failed = [trial.user_attrs["error"] for trial in results.trials if "error" in trial.user_attrs]
+    _show(
+        f"Stopped after {len(results.trials)} of {results.watch.max_trials} trials. {result.reason}",
+        *(f"{len(failed)} failed. The last: {error}" for error in failed[-1:]),
+        f"The study, its logs and the report are in {folder}.",
+    )
 
 
 def write_csv(chunks: Iterable[dict[str, NDArray[Any]]]) -> None:

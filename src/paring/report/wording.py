@@ -1,6 +1,11 @@
 """The sentences and table cells that the terminal and the page share."""
 
-from paring.report.measurements import Measured, Quality, Report
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from paring.report.measurements import Measured, Quality, Report
 
 
 def headline(report: Report) -> str:

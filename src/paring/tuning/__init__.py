@@ -1,0 +1,1 @@
+"""Hyperparameter tuning that predicts when to stop. It knows nothing of torch."""

@@ -1,0 +1,120 @@
+"""Any program as an objective: values go in as arguments, and metrics come back on standard output."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from paring.errors import InputError
+from paring.tuning.goal import NUMBER, SCORE, SECONDS, NoScoreError
+from paring.tuning.space_file import Parameter, suggest
+from paring.tuning.tether import tethered
+from paring.tuning.trial import Trial
+
+_NAME = r"[^\W\d][\w./@-]*"
+# A number that runs on, as in 0,93 or 3/10 or 12:30, isn't one.
+_PAIR = re.compile(
+    rf"""(?<![\w./@-])({_NAME})["']?[ \t]*[:=][ \t]*({NUMBER})(?![,/:.]?\d|e[-+]?\d|(?<=[fny])\w)""", re.IGNORECASE
+)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_PLACE = re.compile(r"\{([^{}]+)\}")
+_KEPT_PIECES = 4096  # of the output's end, in which metrics are looked for
+_PIECE_BYTES = 16_384
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: Sequence[str]
+    parameters: Sequence[Parameter]
+    wanted: Sequence[str]  # the names of the metrics
+    directory: Path
+
+    def check(self) -> None:
+        if not shutil.which(self.arguments[0]) and not _PLACE.search(self.arguments[0]):
+            raise InputError(f"The command {self.arguments[0]!r} isn't found, or isn't executable.")
+
+    def identity(self) -> dict[str, Any]:
+        return {"command": list(self.arguments), "space": [asdict(parameter) for parameter in self.parameters]}
+
+    def __call__(self, trial: Trial) -> dict[str, float]:
+        arguments = self.filled(suggest(self.parameters, trial), trial.number)
+        with trial.log.open("ab", buffering=0) as log:
+            log.write(f"$ {shlex.join(arguments)}\n".encode())
+            status, printed = self._run(arguments, log)
+        if status:
+            last = trial.log.read_bytes()[-2000:].decode(errors="replace").strip().splitlines()[-1]
+            ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+            raise ChildProcessError(f"The command {ending}; its last line was {last[:200]!r}.")
+        return read_metrics(printed, self.wanted)
+
+    def filled(self, values: Mapping[str, Any], number: int) -> list[str]:
+        """Values replace their `{name}`. Those that have no place are added as `--name value`."""
+        texts = {"trial": str(number)} | {name: _text(value) for name, value in values.items()}
+        unused = {parameter.name for parameter in self.parameters} - values.keys()
+        filled: list[str] = []
+        for before, argument in zip(["", *self.arguments], self.arguments, strict=False):
+            if not unused.intersection(_PLACE.findall(argument)):
+                filled.append(_PLACE.sub(lambda place: texts.get(place[1], place[0]), argument))
+            elif _PLACE.fullmatch(argument) and re.fullmatch(r"--?[\w.-]+", before):
+                filled.pop()  # the option whose value it would have been
+        placed = {name for argument in self.arguments for name in _PLACE.findall(argument)}
+        return filled + [part for name in values if name not in placed for part in (f"--{name}", texts[name])]
+
+    def _run(self, arguments: list[str], log: IO[bytes]) -> tuple[int, str]:
+        """The exit status and the end of standard output. Both streams go to the log as they come."""
+        pieces: deque[bytes] = deque(maxlen=_KEPT_PIECES)
+        reading, writing = os.pipe()
+
+        def copy() -> None:
+            with os.fdopen(reading, "rb") as stream:
+                while piece := stream.readline(_PIECE_BYTES):
+                    pieces.append(piece)
+                    log.write(piece)
+
+        copier = threading.Thread(target=copy, daemon=True)
+        copier.start()
+        directory = self.directory if self.directory.is_dir() else None  # another machine may lack it
+        try:
+            with (
+                os.fdopen(writing, "wb") as output,
+                tethered(arguments, stdout=output, stderr=log, cwd=directory) as child,
+            ):
+                status = child.wait()
+        except OSError as error:
+            raise NoScoreError(f"The command can't be started: {error}.") from error
+        copier.join(5)  # a daemon that it left may hold the pipe open
+        return status, b"".join(pieces.copy()).decode(errors="replace")
+
+
+def read_metrics(printed: str, wanted: Sequence[str]) -> dict[str, float]:
+    """The last value printed for each name that is wanted. The score may also be all that the last line holds."""
+    lines = [line.strip() for line in _COLOUR.sub("", printed).splitlines() if line.strip()]
+    named = {name.lower(): float(number) for line in lines for name, number in _PAIR.findall(line)}
+    metrics = {name: named[name.lower()] for name in wanted if name.lower() in named}
+    last = lines[-1] if lines else ""
+    if SCORE in wanted and re.fullmatch(NUMBER, last, re.IGNORECASE):
+        return metrics | {SCORE: float(last)}
+    if list(wanted) == [SCORE] and not metrics and len(pairs := _PAIR.findall(last)) == 1 and len(named) == 1:
+        return {pairs[0][0]: float(pairs[0][1])}
+    if missing := [name for name in wanted if name not in metrics and name != SECONDS]:
+        seen = f"It printed {', '.join(list(named)[-8:])}: choose one with --metric." if named else ""
+        raise NoScoreError(
+            f"The command printed no {missing[0]}; its last line was {last[:120]!r}. "
+            + (seen or f"Print a line such as {missing[0]}=0.25 on standard output.")
+        )
+    return metrics
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return np.format_float_positional(value, trim="0")  # argparse takes -1e-05 for an option
+    return value if isinstance(value, str) else json.dumps(value)

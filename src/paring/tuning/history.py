@@ -1,0 +1,91 @@
+"""A study's finished trials, as the surrogate and the stop rule need them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from optuna.trial import FrozenTrial, TrialState
+
+from paring.tuning.goal import SCORE, Goal, Metrics
+from paring.tuning.rule import Watch
+from paring.tuning.space import Array, Axis, Setting, Space
+
+METRICS = "metrics"  # the user attribute that holds them
+RECORD = "paring"  # the system attribute with a trial's proposal, owner and attempts, or a study's set-up
+
+
+def record_of(trial: FrozenTrial) -> dict[str, Any]:
+    return trial.system_attrs.get(RECORD, {})
+
+
+def planned(trial: FrozenTrial) -> Setting:
+    return record_of(trial).get("proposal", {}).get("setting", {})
+
+
+def metrics_of(trial: FrozenTrial) -> Metrics:
+    return trial.user_attrs.get(METRICS) or {SCORE: math.nan if trial.value is None else trial.value}
+
+
+def standing(trial: FrozenTrial, goal: Goal) -> tuple[int, float]:
+    """Sorts trials: those within the limits by score, the others by their excess, then pruned and failed ones."""
+    if trial.state == TrialState.PRUNED:
+        return 2, 0.0
+    if trial.state != TrialState.COMPLETE or trial.value is None or not math.isfinite(trial.value):
+        return 3, 0.0
+    excess = sum(max(0.0, value) for value in trial.constraints.values())
+    return (1, excess) if excess else (0, goal.loss(trial.value))
+
+
+def setting_of(trial: FrozenTrial) -> Setting:
+    """One that ended early may not have asked for all that was planned, and that must not be planned again."""
+    asked = {name: Axis.of(trial.distributions[name]).coordinate(value) for name, value in trial.params.items()}
+    return asked if trial.state == TrialState.COMPLETE else planned(trial) | asked
+
+
+class Results:
+    """Finished trials in the order in which they ended, with their places in the space. It keeps a watch told."""
+
+    def __init__(self, goal: Goal, watch: Watch) -> None:
+        self.goal = goal
+        self.watch = watch
+        self.trials: list[FrozenTrial] = []
+        self.standings: list[tuple[int, float]] = []
+        self.space = Space()
+        self.points = np.empty((0, 0))
+        self._seen: set[int] = set()
+
+    @property
+    def best(self) -> FrozenTrial | None:
+        """None if no trial has a score within the limits."""
+        scores = self.watch.scores
+        return self.trials[scores.argmin()] if np.isfinite(scores).any() else None
+
+    @property
+    def has_score(self) -> bool:
+        return any(kind < 3 for kind, _ in self.standings)
+
+    def update(self, trials: Iterable[FrozenTrial]) -> list[FrozenTrial]:
+        """Returns those that are new."""
+        new = [trial for trial in trials if trial.number not in self._seen and trial.state.is_finished()]
+        new.sort(key=lambda trial: (trial.datetime_complete, trial.number))
+        for trial in new:
+            kind, loss = standing(trial, self.goal)
+            self._seen.add(trial.number)
+            self.trials.append(trial)
+            self.standings.append((kind, loss))
+            meets = kind == 0 and self.goal.is_reached({**metrics_of(trial), self.goal.metric: trial.values[0]})
+            self._place(trial)
+            self.watch.add(loss if kind == 0 else math.inf, meets, self.space, self.points)
+        return new
+
+    def _place(self, trial: FrozenTrial) -> None:
+        self.space.learn_axes(trial.distributions)
+        added = np.full((len(self.points), len(self.space.axes) - self.points.shape[1]), np.nan)
+        self.points = np.vstack([np.hstack([self.points, added]), self.space.point(setting_of(trial))])
+        if np.isnan(self.points).any():
+            self.space.learn_switches(self.points[[kind < 2 for kind, _ in self.standings]])
+
+    def ranks(self) -> Array:
+        places = {it: float(place) for place, it in enumerate(sorted(set(self.standings)))}
+        return np.array([places[it] for it in self.standings])

@@ -1,0 +1,110 @@
+"""A study as one self-contained HTML page."""
+
+import base64
+import io
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from itertools import groupby
+
+import numpy as np
+import optuna
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from optuna.trial import FrozenTrial, TrialState
+
+from paring.report.templates import render
+from paring.tuning.forecast import HORIZON, came_true
+from paring.tuning.goal import SECONDS
+from paring.tuning.history import Results, metrics_of, record_of
+from paring.tuning.rule import Watch
+
+_INK, _BLUE, _GREEN = "#7d8890", "#3d7fc4", "#2a9d80"
+_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 11}
+_COLOURS = ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color")
+_FEWEST_FOR_IMPORTANCE = 10
+
+
+def render_study(study: optuna.Study, results: Results, reason: str) -> str:
+    watch, trials = results.watch, results.trials
+    seconds = [metrics_of(trial)[SECONDS] for trial in trials if SECONDS in metrics_of(trial)]
+    saved = max(0, watch.max_trials - len(trials))
+    runs = [list(run) for _, run in groupby(watch.decisions, lambda decision: decision.cause)]
+    return render(
+        "study.html",
+        goal=results.goal,
+        best=results.best,
+        metrics=metrics_of(results.best) if results.best else {},
+        reason=reason,
+        trials=len(trials),
+        budget=watch.max_trials,
+        saved=saved,
+        saved_seconds=saved * float(np.mean(seconds or [0])),
+        progress=_picture(lambda axes: _draw_progress(axes, results)) if results.best else None,
+        forecasts=_picture(lambda axes: _draw_forecasts(axes, watch)) if any(watch.forecasts) else None,
+        evidence=watch.evidence() if trials else None,
+        tested=len(came_true(watch.scores, watch.forecasts)),
+        horizon=HORIZON,
+        skipped=sum(record_of(trial).get("proposal", {}).get("skipped", 0) for trial in trials),
+        proposals=_proposal_lines(results),
+        importances=_importances(study, trials),
+        errors=Counter(trial.user_attrs["error"] for trial in trials if "error" in trial.user_attrs).most_common(5),
+        decisions=[(run[0].evidence.trials, run[-1].evidence.trials, run[-1]) for run in runs],
+    )
+
+
+def _proposal_lines(results: Results) -> list[list[str]]:
+    """For chosen batches and for audits: the trials, and the new bests that were foreseen and that came."""
+    scores = results.watch.scores
+    improved = scores < np.minimum.accumulate(np.append(np.inf, scores))[:-1]
+    proposals = [record_of(trial).get("proposal", {}) for trial in results.trials]
+    lines = []
+    for name, is_audit in (("The most promising batch", False), ("A skipped batch, as an audit", True)):
+        some = [at for at, it in enumerate(proposals) if it.get("chance") is not None and it["is_audit"] == is_audit]
+        foreseen = sum(proposals[at]["chance"] for at in some)
+        lines += [[name, str(len(some)), f"{foreseen:.1f}", str(improved[some].sum())]] if some else []
+    return lines
+
+
+def _importances(study: optuna.Study, trials: list[FrozenTrial]) -> dict[str, float]:
+    values = [trial.value for trial in trials if trial.state == TrialState.COMPLETE]
+    if len(values) < _FEWEST_FOR_IMPORTANCE or len(set(values)) < 2:
+        return {}
+    with warnings.catch_warnings(action="ignore"):
+        return optuna.importance.get_param_importances(study)
+
+
+def _draw_progress(axes: Axes, results: Results) -> None:
+    scores = results.watch.scores
+    counts, bests, shown = np.arange(1, len(scores) + 1), np.minimum.accumulate(scores), results.goal.loss
+    axes.plot(counts, list(map(shown, scores)), ".", color=_INK, alpha=0.6, label="Each trial")
+    axes.step(counts, list(map(shown, bests)), color=_BLUE, where="post", label="Best so far")
+    best, typical = bests[-1], np.quantile(scores[np.isfinite(scores)], 0.85)
+    if typical > best:  # the worst trials would squash the rest
+        axes.set_ylim(*sorted([shown(best - (typical - best) / 20), shown(typical)]))
+    axes.set_ylabel(results.goal.metric)
+
+
+def _draw_forecasts(axes: Axes, watch: Watch) -> None:
+    made = np.array([(at + 1, it.gain) for at, it in enumerate(watch.forecasts) if it])
+    actual = np.array([(at, gain) for at, _, gain in came_true(watch.scores, watch.forecasts)]).reshape(-1, 2)
+    needed = 100 * watch.min_gain * HORIZON / watch.max_trials
+    axes.plot(made[:, 0], 100 * made[:, 1], color=_BLUE, label="Forecast")
+    axes.plot(actual[:, 0], 100 * actual[:, 1], ".", color=_GREEN, label="What came")
+    axes.axhline(needed, color=_INK, linestyle=":", label="Needed to go on")
+    axes.set_yscale("symlog", linthresh=0.1)
+    axes.yaxis.set_major_formatter("{x:g}%")
+    axes.set_ylim(bottom=-0.01)
+    axes.set_ylabel(f"Gain in the next {HORIZON} trials")
+
+
+def _picture(draw: Callable[[Axes], None]) -> str:
+    with rc_context(_STYLE | dict.fromkeys(_COLOURS, _INK)), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
+        figure = Figure(figsize=(6.4, 3.2), layout="constrained")
+        axes = figure.subplots()
+        draw(axes)
+        axes.set_xlabel("Trials")
+        figure.legend(frameon=False, loc="outside upper center", ncols=3)
+        figure.savefig(picture := io.BytesIO(), format="svg", transparent=True)
+    return f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
