@@ -91,6 +91,7 @@ def test_values_fill_their_places_and_an_unused_one_takes_its_option_along(space
         (["sh", "-c", "echo loss=1 f1=2"], "It printed loss, f1: choose one", 1),
         (["sh", "-c", "echo no such file >&2; exit 4"], "status 4; its last line was 'no such file'", 8),
         (["no-such-program"], "isn't found", 0),
+        (["echo", "--set", "m={momentum}", "1"], "Join the two as --set=m={momentum}", 0),
     ],
 )
 def test_a_command_that_gives_no_score_is_reported_at_once(command, space, program, message, runs):

@@ -38,7 +38,7 @@ def test_always_saying_no_is_not_accurate_although_most_trials_gain_nothing():
     def judged(gain):
         return accuracy(scores, [Forecast(gain, 0.03, 1.0, None)] * len(scores))
 
-    assert judged(0.0) < 0.15
+    assert judged(0.0) < 0.1
     assert judged(0.03) == pytest.approx(0.5)
     assert judged(0.05 * HORIZON / 25) > 0.7
 

@@ -13,6 +13,7 @@ from optuna.trial import TrialState
 
 import paring
 from paring.tuning.api import Interrupted
+from paring.tuning.proposal import importances
 from paring.tuning.space import Axis
 
 
@@ -64,6 +65,27 @@ def test_batches_are_skipped_for_better_ones_and_some_are_audited():
     assert all(it["skipped"] >= 3 for it, _ in proposals)
     assert len(audits) == 4
     assert np.median(chosen) < np.median(audits)
+
+
+def test_an_objective_that_is_flat_up_close_is_not_asked_the_same_over_and_over():
+    def terraces(trial):
+        x, y = (round(trial.suggest_float(name, 0, 12)) for name in "xy")
+        return (x - 4.13) ** 2 + (y - 7.29) ** 2
+
+    result = paring.tune(terraces, 60, min_gain=0)
+    assert result.best_value == pytest.approx(0.13**2 + 0.29**2)
+    assert len({trial.value for trial in result.study.trials}) >= 30
+
+
+def test_importance_follows_each_parameters_effect():
+    def uneven(trial):
+        return sum(weight * trial.suggest_float(name, -1, 1) ** 2 for name, weight in {"a": 0, "b": 9, "c": 3}.items())
+
+    results = paring.tune(uneven, 50, min_gain=0).results
+    shares = importances(results.space, results.points, results.ranks())
+    assert list(shares) == ["b", "c", "a"]
+    assert shares["a"] < 0.03
+    assert sum(shares.values()) == pytest.approx(1)
 
 
 def test_a_constant_objective_stops_early_and_says_why():

@@ -38,8 +38,7 @@ def tune(
 
     goal = Goal.of(metric, direction, limit or (), target or ())
     objective = Command(command, read_space(space), goal.needed, Path.cwd())
-    if ray is None:
-        objective.check()
+    objective.check(runs_here=ray is None)
     try:
         # Ray prints its warnings on standard output, where the results go.
         with redirect_stdout(sys.stderr), counter(max_trials) as progress:

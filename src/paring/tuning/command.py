@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,6 +28,7 @@ _PAIR = re.compile(
 )
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _PLACE = re.compile(r"\{([^{}]+)\}")
+_OPTION = re.compile(r"--?[\w.-]+")
 _KEPT_PIECES = 4096  # of the output's end, in which metrics are looked for
 _PIECE_BYTES = 16_384
 
@@ -38,8 +40,16 @@ class Command:
     wanted: Sequence[str]  # the names of the metrics
     directory: Path
 
-    def check(self) -> None:
-        if not shutil.which(self.arguments[0]) and not _PLACE.search(self.arguments[0]):
+    def check(self, runs_here: bool) -> None:
+        conditional = {parameter.name for parameter in self.parameters if parameter.when}
+        for before, argument in pairwise(self.arguments):
+            is_part = conditional.intersection(_PLACE.findall(argument)) and not _PLACE.fullmatch(argument)
+            if is_part and _OPTION.fullmatch(before) and not argument.startswith("-"):
+                raise InputError(
+                    f"{argument!r} is sometimes left out, and it isn't clear whether {before} goes with it. "
+                    f"Join the two as {before}={argument}, or move it."
+                )
+        if runs_here and not shutil.which(self.arguments[0]) and not _PLACE.search(self.arguments[0]):
             raise InputError(f"The command {self.arguments[0]!r} isn't found, or isn't executable.")
 
     def identity(self) -> dict[str, Any]:
@@ -61,10 +71,10 @@ class Command:
         texts = {"trial": str(number)} | {name: _text(value) for name, value in values.items()}
         unused = {parameter.name for parameter in self.parameters} - values.keys()
         filled: list[str] = []
-        for before, argument in zip(["", *self.arguments], self.arguments, strict=False):
+        for before, argument in pairwise(["", *self.arguments]):
             if not unused.intersection(_PLACE.findall(argument)):
                 filled.append(_PLACE.sub(lambda place: texts.get(place[1], place[0]), argument))
-            elif _PLACE.fullmatch(argument) and re.fullmatch(r"--?[\w.-]+", before):
+            elif _PLACE.fullmatch(argument) and _OPTION.fullmatch(before):
                 filled.pop()  # the option whose value it would have been
         placed = {name for argument in self.arguments for name in _PLACE.findall(argument)}
         return filled + [part for name in values if name not in placed for part in (f"--{name}", texts[name])]

@@ -8,25 +8,23 @@ from collections.abc import Callable
 from itertools import groupby
 
 import numpy as np
-import optuna
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from optuna.trial import FrozenTrial, TrialState
 
 from paring.report.templates import render
 from paring.tuning.forecast import HORIZON, came_true
 from paring.tuning.goal import SECONDS
 from paring.tuning.history import Results, metrics_of, record_of
+from paring.tuning.proposal import importances
 from paring.tuning.rule import Watch
 
 _INK, _BLUE, _GREEN = "#7d8890", "#3d7fc4", "#2a9d80"
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 11}
 _COLOURS = ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color")
-_FEWEST_FOR_IMPORTANCE = 10
 
 
-def render_study(study: optuna.Study, results: Results, reason: str) -> str:
+def render_study(results: Results, reason: str) -> str:
     watch, trials = results.watch, results.trials
     seconds = [metrics_of(trial)[SECONDS] for trial in trials if SECONDS in metrics_of(trial)]
     saved = max(0, watch.max_trials - len(trials))
@@ -48,7 +46,7 @@ def render_study(study: optuna.Study, results: Results, reason: str) -> str:
         horizon=HORIZON,
         skipped=sum(record_of(trial).get("proposal", {}).get("skipped", 0) for trial in trials),
         proposals=_proposal_lines(results),
-        importances=_importances(study, trials),
+        importances=importances(results.space, results.points, results.ranks()),
         errors=Counter(trial.user_attrs["error"] for trial in trials if "error" in trial.user_attrs).most_common(5),
         decisions=[(run[0].evidence.trials, run[-1].evidence.trials, run[-1]) for run in runs],
     )
@@ -65,14 +63,6 @@ def _proposal_lines(results: Results) -> list[list[str]]:
         foreseen = sum(proposals[at]["chance"] for at in some)
         lines += [[name, str(len(some)), f"{foreseen:.1f}", str(improved[some].sum())]] if some else []
     return lines
-
-
-def _importances(study: optuna.Study, trials: list[FrozenTrial]) -> dict[str, float]:
-    values = [trial.value for trial in trials if trial.state == TrialState.COMPLETE]
-    if len(values) < _FEWEST_FOR_IMPORTANCE or len(set(values)) < 2:
-        return {}
-    with warnings.catch_warnings(action="ignore"):
-        return optuna.importance.get_param_importances(study)
 
 
 def _draw_progress(axes: Axes, results: Results) -> None:

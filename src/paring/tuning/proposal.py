@@ -14,6 +14,7 @@ from paring.tuning.surrogate import (
     log_expected_improvement,
     most_telling,
     one_thread,
+    squared_distances,
 )
 
 _OPENING_TRIALS = 8
@@ -21,6 +22,9 @@ _MOST_KNOWN = 200
 _BATCH_SIZE = 96
 _WIDE_BATCHES, _LEADERS = 3, 5
 _AUDIT_EVERY = 15
+_STEEPNESS = 4  # of the fall in merit inside the grain
+_TIE_WEIGHT = 2  # so the grain reaches to where a third of neighbours tie
+_IMPORTANCE_DRAW = 1000
 _THOROUGH_DRAW = 30_000
 
 
@@ -57,6 +61,21 @@ def propose(question: Question) -> tuple[Proposal | None, Shape | None]:
         return search.farthest(), question.shape
 
 
+def importances(space: Space, points: Array, ranks: Array) -> dict[str, float]:
+    """Each parameter's share of how much the predicted rank moves when it alone is drawn anew, largest first."""
+    if len(points) < _OPENING_TRIALS or not space.axes or np.ptp(ranks) == 0:
+        return {}
+    generator = np.random.default_rng(0)
+    first, second = generator.random((2, _IMPORTANCE_DRAW, len(space.axes)))
+    with one_thread():
+        outlook = _Outlook(Question(space, points, ranks, None, points[:0], None, (0, 0)), generator)
+        before = outlook.means(space.settle(first))
+        mixed = (space.settle(np.where(alone, second, first)) for alone in np.eye(len(space.axes), dtype=bool))
+        moves = np.array([np.square(outlook.means(it) - before).mean() for it in mixed])
+    shares = zip(space.axes, (moves / max(moves.sum(), 1e-300)).tolist(), strict=True)
+    return dict(sorted(shares, key=lambda share: -share[1]))
+
+
 class _Search:
     def __init__(self, question: Question) -> None:
         self._question = question
@@ -72,7 +91,7 @@ class _Search:
         if not len(points):
             return None
         new, old = (self._space.features(it)[0] for it in (points, self._tried))
-        return Proposal(self._space.setting(points[np.square(new[:, None] - old).sum(2).min(1).argmax()]))
+        return Proposal(self._space.setting(points[squared_distances(new, old).min(1).argmax()]))
 
     def by_surrogate(self) -> tuple[Proposal | None, Shape]:
         outlook = _Outlook(self._question, self._generator)
@@ -116,23 +135,45 @@ class _Outlook:
         targets = np.column_stack([scores, costs - costs.mean()])
         self.shape = fit_shape(features, groups, scores, question.shape)
         self._surrogate = Surrogate(features, groups, targets, self.shape)
+        self._grain = _grain(features, scores)
         if len(question.pending):
             # Running trials are taken to end as predicted, which leaves less to learn near them.
             pending = self._space.features(question.pending)[0]
             targets = np.vstack([targets, self._surrogate.predict(pending)[0]])
             features = np.vstack([features, pending])
             self._surrogate = Surrogate(features, groups, targets, self.shape)
+        self._tried = features
         self._record = scores.min()
         self._best = self._surrogate.predict(features)[0][:, 0].min()
 
     def merits(self, points: Array) -> Array:
         """The logarithm of the expected improvement, for each second if that counts."""
-        means, variances = self._surrogate.predict(self._space.features(points)[0])
-        return log_expected_improvement(self._best, means[:, 0], variances) - means[:, 1]
+        features = self._space.features(points)[0]
+        means, variances = self._surrogate.predict(features)
+        merits = log_expected_improvement(self._best, means[:, 0], variances) - means[:, 1]
+        if self._grain:
+            merits += _STEEPNESS * np.log((squared_distances(features, self._tried).min(1) / self._grain).clip(1e-9, 1))
+        return merits
+
+    def means(self, points: Array) -> Array:
+        return self._surrogate.predict(self._space.features(points)[0])[0][:, 0]
 
     def chances(self, points: Array) -> Array:
         means, variances = self._surrogate.predict(self._space.features(points)[0])
         return chance_below(self._record, means[:, 0], variances + self.shape.noise)
+
+
+def _grain(features: Array, scores: Array) -> float:
+    """The squared distance within which a good trial's neighbour usually gave exactly the same score; or 0.
+
+    Many objectives are flat up close, and a trial so near to an earlier one would only repeat it.
+    """
+    squares = squared_distances(features, features) + np.diag(np.full(len(features), np.inf))
+    good = np.flatnonzero(scores <= np.median(scores))
+    nearest, ties = squares[good].min(1), scores[squares[good].argmin(1)] == scores[good]
+    order = nearest.argsort()
+    lead = np.where(ties[order], _TIE_WEIGHT, -1).cumsum()
+    return float(nearest[order[lead.argmax()]]) if lead.max() > 0 else 0.0
 
 
 def _normal_scores(ranks: Array) -> Array:

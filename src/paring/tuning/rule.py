@@ -10,10 +10,10 @@ from paring.errors import InputError
 from paring.tuning.forecast import HORIZON, Forecast, accuracy, forecast, search_accuracy
 from paring.tuning.space import Array, Space
 
-# Both lean towards going on. A stop by the forecast or by the search's record needs the one or the other to be
-# clearly poor; a search that merely marks time has a record of nearly a half.
-LEAST_ACCURACY = 0.15
-LEAST_SEARCH_ACCURACY = 0.3
+# Both lean towards going on. A search is given up as stalled only if forecasts and trials are both very poor;
+# one that merely marks time has an accuracy of nearly a half.
+LEAST_ACCURACY = 0.05
+LEAST_SEARCH_ACCURACY = 0.1
 _REFRESH_EVERY = 5  # trials, and after each new best
 _WARM_UP = 20, 100  # trials, within which it is a tenth of the budget
 

@@ -110,9 +110,12 @@ def _likelihood_gradient(features: Array, groups: NDArray[np.intp], targets: Arr
     return np.array([*np.bincount(groups, lengths), shape.signal * np.vdot(pull, correlation), noise])
 
 
+def squared_distances(left: Array, right: Array) -> Array:
+    return np.maximum((left**2).sum(1)[:, None] + (right**2).sum(1) - 2 * left @ right.T, 0)
+
+
 def _matern(left: Array, right: Array, slope: bool = False) -> tuple[Array, Array]:
     """Matern 5/2 correlations; with `slope`, also their fall with half of the squared distance."""
-    squares = (left**2).sum(1)[:, None] + (right**2).sum(1) - 2 * left @ right.T
-    distance = np.sqrt(5 * np.maximum(squares, 0))
+    distance = np.sqrt(5 * squared_distances(left, right))
     decay = np.exp(-distance)
     return (1 + distance * (1 + distance / 3)) * decay, 5 / 3 * (1 + distance) * decay if slope else decay
