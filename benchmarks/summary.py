@@ -1,7 +1,9 @@
 """The results of compressing, as the tables of docs/benchmarks.md."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from tables import DOCS, table, write_section
 
 Results = dict[str, dict[str, Any]]
@@ -16,18 +18,27 @@ def write_tables(results: Results) -> None:
 
 
 def _summary(results: Results) -> str:
-    lines = []
+    figures = {}
     for name, result in results.items():
         ours, rival, original = (result["models"][key] for key in ("Paring", result["rival"], "ORT float"))
         gains = [
-            f"{theirs['median_ms'] / own['median_ms']:.1f}x"
+            theirs["median_ms"] / own["median_ms"]
             for other in (rival, original)
             for own, theirs in zip(ours["speeds"], other["speeds"], strict=True)
         ]
-        costs = [f"{value:.1f}" for value in (ours["megabytes"], result["minutes"], result["peak_gb"])]
-        lines.append([f"`{name}`", f"{original['score'] - ours['score']:.2f}", result["verdict"], *gains, *costs])
+        costs = ours["megabytes"], result["minutes"], result["peak_gb"]
+        figures[name] = [original["score"] - ours["score"], *gains, *costs]
+    lines = [_line(f"`{name}`", results[name]["verdict"], numbers) for name, numbers in figures.items()]
+    seeds = [numbers for name, numbers in figures.items() if "seed" in name]
+    if len(seeds) > 1:
+        lines.append(_line(f"**Mean of {len(seeds)} seeds**", "", np.mean(seeds, 0)))
     gains = [f"Against {other}, batch {size}" for other in ("int8", "float") for size in (1, 32)]
     return table(["Case", "Points lost", "Verdict", *gains, "MB", "Minutes", "Peak GB"], lines)
+
+
+def _line(name: str, verdict: str, figures: Sequence[float]) -> list[str]:
+    lost, gains, costs = figures[0], figures[1:5], figures[5:]
+    return [name, f"{lost:.2f}", verdict, *(f"{gain:.1f}x" for gain in gains), *(f"{cost:.1f}" for cost in costs)]
 
 
 def _rivals(name: str, result: dict[str, Any]) -> str:
