@@ -67,6 +67,7 @@ def test_checking_stops_at_the_first_miss_and_falls_back(classifier_folder, revi
             layer.resize(1, layer.width)
         return [Rung(sound, 0.5, 0), Rung(broken, 0.3, 0), Rung(deeper, 0.1, 0)]
 
+    monkeypatch.setattr(candidates.Workshop, "_can_prune", lambda *_: True)
     monkeypatch.setattr(candidates.Workshop, "_distill", rungs)
     report = paring.compress(classifier_folder, *review_files, time="1s").report
     assert [item.quality and item.quality.verdict for item in report.candidates] == ["proven", "proven", "missed", None]
