@@ -19,8 +19,12 @@ def record_of(trial: FrozenTrial) -> dict[str, Any]:
     return trial.system_attrs.get(RECORD, {})
 
 
+def proposal_of(trial: FrozenTrial) -> dict[str, Any]:
+    return record_of(trial).get("proposal", {})
+
+
 def planned(trial: FrozenTrial) -> Setting:
-    return record_of(trial).get("proposal", {}).get("setting", {})
+    return proposal_of(trial).get("setting", {})
 
 
 def metrics_of(trial: FrozenTrial) -> Metrics:

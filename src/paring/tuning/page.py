@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from paring.report.templates import render
 from paring.tuning.forecast import HORIZON, came_true
 from paring.tuning.goal import SECONDS
-from paring.tuning.history import Results, metrics_of, record_of
+from paring.tuning.history import Results, metrics_of, proposal_of
 from paring.tuning.proposal import importances
 from paring.tuning.rule import Watch
 
@@ -24,10 +24,9 @@ _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right
 _COLOURS = ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color")
 
 
-def render_study(results: Results, reason: str) -> str:
+def render_study(results: Results, reason: str, saved: int) -> str:
     watch, trials = results.watch, results.trials
     seconds = [metrics_of(trial)[SECONDS] for trial in trials if SECONDS in metrics_of(trial)]
-    saved = max(0, watch.max_trials - len(trials))
     runs = [list(run) for _, run in groupby(watch.decisions, lambda decision: decision.cause)]
     return render(
         "study.html",
@@ -44,7 +43,7 @@ def render_study(results: Results, reason: str) -> str:
         evidence=watch.evidence() if trials else None,
         tested=len(came_true(watch.scores, watch.forecasts)),
         horizon=HORIZON,
-        skipped=sum(record_of(trial).get("proposal", {}).get("skipped", 0) for trial in trials),
+        skipped=sum(proposal_of(trial).get("skipped", 0) for trial in trials),
         proposals=_proposal_lines(results),
         importances=importances(results.space, results.points, results.ranks()),
         errors=Counter(trial.user_attrs["error"] for trial in trials if "error" in trial.user_attrs).most_common(5),
@@ -56,7 +55,7 @@ def _proposal_lines(results: Results) -> list[list[str]]:
     """For chosen batches and for audits: the trials, and the new bests that were foreseen and that came."""
     scores = results.watch.scores
     improved = scores < np.minimum.accumulate(np.append(np.inf, scores))[:-1]
-    proposals = [record_of(trial).get("proposal", {}) for trial in results.trials]
+    proposals = [proposal_of(trial) for trial in results.trials]
     lines = []
     for name, is_audit in (("The most promising batch", False), ("A skipped batch, as an audit", True)):
         some = [at for at, it in enumerate(proposals) if it.get("chance") is not None and it["is_audit"] == is_audit]

@@ -48,7 +48,6 @@ class Proposal:
     setting: Setting
     chance: float | None = None
     skipped: int = 0  # candidate batches
-    skipped_chance: float | None = None  # of the best setting in any of them
     is_audit: bool = False  # it comes from a batch that would have been skipped
 
 
@@ -109,9 +108,8 @@ class _Search:
         for reach in () if is_audit else (0.1, 0.03):
             nearby = np.vstack([best, self._near(best, reach)])
             best = nearby[[outlook.merits(nearby).argmax()]]
-        others = outlook.chances(np.delete(firsts, chosen, 0))
-        chance, rival = float(outlook.chances(best)[0]), float(others.max()) if len(others) else None
-        return Proposal(self._space.setting(best[0]), chance, len(others), rival, is_audit), outlook.shape
+        chance = float(outlook.chances(best)[0])
+        return Proposal(self._space.setting(best[0]), chance, len(batches) - 1, is_audit), outlook.shape
 
     def _anywhere(self, count: int) -> Array:
         return self._untried(self._space.anywhere(count, self._generator))

@@ -70,4 +70,4 @@ class Tuning:
     def save_report(self, path: str | os.PathLike[str]) -> None:
         from paring.tuning.page import render_study  # matplotlib takes a moment to import
 
-        Path(path).write_text(render_study(self.results, self.reason), encoding="utf-8")
+        Path(path).write_text(render_study(self.results, self.reason, self.trials_saved), encoding="utf-8")
