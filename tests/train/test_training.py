@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from paring.data.rows import text_rows
-from paring.distill.budget import Price, cost_of
-from paring.distill.run import distill
+from paring.distillation.budget import Price, cost_of
+from paring.distillation.run import distill
 from paring.graph.layers import IntegerLinear
-from paring.quantize.calibrate import quantize_products
-from paring.quantize.retrain import retrain
+from paring.quantization.calibrate import quantize_products
+from paring.quantization.retrain import retrain
 from paring.runtime.encoding import TextEncoder, TextInputs
 from paring.tasks import Classification
 from paring.train import cache, loop

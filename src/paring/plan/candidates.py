@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from paring.distill.budget import cost_of
-from paring.distill.folding import fold_entries
-from paring.distill.run import distill
+from paring.distillation.budget import cost_of
+from paring.distillation.folding import fold_entries
+from paring.distillation.run import distill
 from paring.graph.layers import IntegerTable
 from paring.graph.network import Network
 from paring.plan import describe
@@ -21,8 +21,8 @@ from paring.plan.ladder import AIMS_WITH_LABELS, AIMS_WITHOUT_LABELS, Ladder, Ru
 from paring.plan.latency import PriceList
 from paring.plan.original import Original
 from paring.plan.steering import Steering
-from paring.quantize.calibrate import quantize_products, quantize_tables
-from paring.quantize.retrain import retrain
+from paring.quantization.calibrate import quantize_products, quantize_tables
+from paring.quantization.retrain import retrain
 from paring.runtime.encoding import TextEncoder
 from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.timing import serving_feeds

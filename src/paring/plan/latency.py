@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from paring.distill.budget import Price, unit_step
+from paring.distillation.budget import Price, unit_step
 from paring.export.builder import OPSETS, Builder
 from paring.export.kernels import emit
 from paring.export.onnx_file import save

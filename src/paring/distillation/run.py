@@ -7,9 +7,9 @@ from typing import Protocol
 
 import numpy as np
 
-from paring.distill.budget import Pricing, cost_of
-from paring.distill.cuts import Cutter
-from paring.distill.momentum import momentum_shares
+from paring.distillation.budget import Pricing, cost_of
+from paring.distillation.cuts import Cutter
+from paring.distillation.momentum import momentum_shares
 from paring.graph.network import Network
 from paring.train.lessons import Lessons
 from paring.train.loop import Period, Progress, train

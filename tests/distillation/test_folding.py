@@ -2,8 +2,8 @@ import models
 import pytest
 import torch
 
-from paring.distill.folding import fold_entries
-from paring.distill.width import narrow
+from paring.distillation.folding import fold_entries
+from paring.distillation.width import narrow
 from paring.graph.stack import Stack
 
 

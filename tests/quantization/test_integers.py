@@ -10,7 +10,7 @@ from torch import nn
 
 from paring.export import onnx_file
 from paring.graph.layers import IntegerLinear, IntegerTable, Linear
-from paring.quantize.calibrate import calibrate, quantize_products, quantize_tables
+from paring.quantization.calibrate import calibrate, quantize_products, quantize_tables
 
 
 def quantized(original, batches, bits=8):

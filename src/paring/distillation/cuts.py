@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from paring.distill.budget import Pricing, cost_of
-from paring.distill.importance import observe
-from paring.distill.momentum import Pruner
-from paring.distill.width import narrow
+from paring.distillation.budget import Pricing, cost_of
+from paring.distillation.importance import observe
+from paring.distillation.momentum import Pruner
+from paring.distillation.width import narrow
 from paring.graph.network import Network
 from paring.graph.stack import Stack
 from paring.train.cache import Lesson

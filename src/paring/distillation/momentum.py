@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paring.distill.budget import Price, allocate, unit_step
-from paring.distill.importance import Refit, Statistics, record
-from paring.distill.width import Reading
+from paring.distillation.budget import Price, allocate, unit_step
+from paring.distillation.importance import Refit, Statistics, record
+from paring.distillation.width import Reading
 from paring.graph.layers import Linear
 from paring.graph.network import Network
 from paring.graph.stack import Sublayer

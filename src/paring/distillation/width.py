@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from paring.distill.importance import random_direction
+from paring.distillation.importance import random_direction
 from paring.graph.capture import Batch
 from paring.graph.layers import Linear, Readout
 from paring.graph.network import Network

@@ -3,15 +3,15 @@ import numpy as np
 import pytest
 import torch
 
-from paring.distill.budget import Price, allocate, cost_of
-from paring.distill.cuts import Cutter
-from paring.distill.folding import fold_entries
-from paring.distill.importance import observe
-from paring.distill.momentum import Pruner, momentum_shares
-from paring.distill.width import narrow
+from paring.distillation.budget import Price, allocate, cost_of
+from paring.distillation.cuts import Cutter
+from paring.distillation.folding import fold_entries
+from paring.distillation.importance import observe
+from paring.distillation.momentum import Pruner, momentum_shares
+from paring.distillation.width import narrow
 from paring.graph.capture import recapture
 from paring.graph.stack import Stack
-from paring.quantize.calibrate import quantize_products, quantize_tables
+from paring.quantization.calibrate import quantize_products, quantize_tables
 from paring.source.edits import put_together, take_apart
 from paring.tasks import Classification
 from paring.train.teacher import Teacher
