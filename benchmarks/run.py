@@ -81,7 +81,7 @@ def measure(case: Case, data: Path, output: Path) -> dict[str, Any]:
     from paring.data.rows import read_rows
     from paring.plan.original import export_original
     from paring.plan.verdict import with_labels
-    from paring.runtime.encoding import run_rows
+    from paring.runtime.encoders import run_rows
     from paring.runtime.timing import serving_feeds, time_serving
     from paring.source.opening import open_source
 

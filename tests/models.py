@@ -1,6 +1,7 @@
 """Small models and data for the tests, all made here."""
 
 import copy
+import itertools
 import math
 import random
 
@@ -93,6 +94,46 @@ class HandWritten(nn.Module):
             x = block(x, attention_mask == 0)
         real = attention_mask[..., None]
         return {"features": x, "logits": self.head((x * real).sum(1) / real.sum(1))}
+
+
+def language_tokenizer():
+    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(VOCABULARY)}, unk_token="[UNK]"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = (
+        "{% for m in messages %}{{ 'good0' if m.role == 'user' else 'bad0' }} {{ m.content }} {{ eos_token }} "
+        "{% endfor %}{% if add_generation_prompt %}bad0{% endif %}"
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, unk_token="[UNK]", eos_token="[SEP]", chat_template=template
+    )
+
+
+def language_model(family):
+    """Both have tied weights. The Llama has gated layers, rotary positions and shared heads of keys."""
+    sizes = {"vocab_size": len(VOCABULARY), "bos_token_id": 2, "eos_token_id": 3, "max_position_embeddings": 300}
+    sizes |= {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "tie_word_embeddings": True}
+    if family == "gpt2":
+        return stirred(transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)))
+    config = transformers.LlamaConfig(**sizes, num_key_value_heads=2, intermediate_size=160)
+    return stirred(transformers.LlamaForCausalLM(config))
+
+
+def with_statistics(model):
+    """Batch norms that do something."""
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):
+            for tensor in (norm.running_var, norm.weight.data):
+                tensor.uniform_(0.5, 1.5)
+            for tensor in (norm.running_mean, norm.bias.data):
+                tensor.normal_(0, 0.2)
+    return model.eval()
+
+
+def perceptron(*widths):
+    layers = [part for sizes in itertools.pairwise(widths) for part in (nn.Linear(*sizes), nn.ReLU())]
+    for layer in layers[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+    return nn.Sequential(*layers[:-1]).eval()
 
 
 def batch(*lengths):

@@ -13,6 +13,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if TYPE_CHECKING:
     from paring.plan.compress import compress
     from paring.plan.evaluate import evaluate
+    from paring.plan.quantize import quantize
     from paring.plan.result import Result
     from paring.runtime.predictor import Predictor, load
     from paring.source.reopen import load_torch
@@ -30,12 +31,14 @@ __all__ = [
     "evaluate",
     "load",
     "load_torch",
+    "quantize",
     "tune",
 ]
 
 _HOMES = {
     "compress": "paring.plan.compress",
     "evaluate": "paring.plan.evaluate",
+    "quantize": "paring.plan.quantize",
     "Result": "paring.plan.result",
     "Predictor": "paring.runtime.predictor",
     "load": "paring.runtime.predictor",

@@ -11,7 +11,8 @@ from paring.distillation.momentum import Pruner, momentum_shares
 from paring.distillation.width import narrow
 from paring.graph.capture import recapture
 from paring.graph.stack import Stack
-from paring.quantization.calibrate import quantize_products, quantize_tables
+from paring.quantization.calibrate import quantize_products
+from paring.quantization.tables import quantize_tables
 from paring.source.edits import put_together, take_apart
 from paring.tasks import Classification
 from paring.train.teacher import Teacher

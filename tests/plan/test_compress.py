@@ -84,7 +84,7 @@ def test_a_slower_model_is_never_handed_over(monkeypatch, tmp_path):
     images = torch.randn(100, 16, 8, 8)
     result = paring.compress(model, images, time="1s", max_drop=100)
     assert not result.report.improved
-    assert any("stays in float" in note for note in result.report.notes)
+    assert result.report.candidates[-1].name == "int8"
     np.testing.assert_allclose(
         paring.load(result.save(tmp_path / "o")).outputs(images), model(images).detach(), atol=1e-5
     )

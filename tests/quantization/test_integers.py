@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from paring.export import onnx_file
-from paring.graph.layers import IntegerLinear, IntegerTable, Linear
-from paring.quantization.calibrate import calibrate, quantize_products, quantize_tables
+from paring.graph.integers import IntegerProduct, IntegerTable
+from paring.graph.layers import Linear
+from paring.quantization.calibrate import Seen, calibrate, quantize_products
+from paring.quantization.tables import quantize_tables
+from paring.runtime.precision import Precision
 
 
 def quantized(original, batches, bits=8):
@@ -18,6 +21,11 @@ def quantized(original, batches, bits=8):
     quantize_tables(network, bits)
     quantize_products(network, batches)
     return network
+
+
+def calibrated(product, inputs):
+    outputs = product(inputs).detach()
+    return calibrate(product, Precision(), Seen(inputs, inputs), Seen(outputs, outputs))
 
 
 def relative_error(actual, expected):
@@ -72,7 +80,7 @@ def test_integer_answers_stay_close_to_float(pair):
     original, *_ = pair
     network = quantized(original, [models.batch(*range(5, 37))])
     inputs = models.batch(*range(5, 37))
-    assert len(network.find(IntegerLinear)) == 9
+    assert len(network.find(IntegerProduct)) == 9
     assert 0 < relative_error(network(**inputs), original(**inputs)) < 0.08
 
 
@@ -104,7 +112,7 @@ def test_one_channel_a_thousand_times_the_others_is_smoothed():
     inputs[:, 3] *= 1000
     weight[:, 3] /= 1000
     product = Linear(weight)
-    assert relative_error(calibrate(product, inputs, inputs)(inputs), product(inputs)) < 0.03
+    assert relative_error(calibrated(product, inputs)(inputs), product(inputs)) < 0.03
 
 
 @settings(deadline=None, max_examples=40)
@@ -116,14 +124,16 @@ def test_identical_samples_and_dead_channels_give_usable_ranges(rows, size, iden
     weight = torch.randn(16, 32, generator=generator)
     weight[0] = 0
     product = Linear(weight)
-    actual = calibrate(product, inputs, inputs)(inputs)
+    actual = calibrated(product, inputs)(inputs)
     torch.testing.assert_close(actual, product(inputs), atol=0.6 * size + 1e-9, rtol=0)
 
 
 def test_gradients_reach_weights_scales_and_offset():
     inputs = torch.randn(200, 64)
-    integer = calibrate(Linear(torch.randn(64, 64)), inputs, inputs)
+    integer = calibrated(Linear(torch.randn(64, 64)), inputs)
+    integer.thaw()
     integer(2 * inputs).square().sum().backward()
+    assert len(list(integer.parameters())) == 5
     assert all(parameter.grad.abs().sum() > 0 for parameter in integer.parameters())
 
 

@@ -10,9 +10,9 @@ import torch
 from paring.data.rows import text_rows
 from paring.distillation.budget import Price, cost_of
 from paring.distillation.run import distill
-from paring.graph.layers import IntegerLinear
+from paring.graph.integers import IntegerProduct
 from paring.quantization.calibrate import quantize_products
-from paring.quantization.retrain import retrain
+from paring.quantization.retrain import retrain_at_once
 from paring.runtime.encoding import TextEncoder, TextInputs
 from paring.tasks import Classification
 from paring.train import cache, loop
@@ -50,7 +50,7 @@ def setting():
         models.tokenizer().backend_tokenizer, TextInputs(["input_ids", "attention_mask"], 40, 0, False, False)
     )
     rows, original = text_rows(models.reviews(600)[0]), models.captured(models.bert())
-    sample = shuffled_batches(rows, encoder, np.random.default_rng(0), CPU)
+    sample = list(shuffled_batches(rows, encoder, np.random.default_rng(0), CPU))
     teacher = Teacher(original, Classification(), sample)
     return original, teacher, sample, lambda seed=0: Lessons(teacher, rows, encoder, seed)
 
@@ -138,9 +138,13 @@ def test_retraining_mends_bad_ranges_without_labels_and_never_keeps_a_worse_stat
     original, _, sample, lessons = setting
     network = original.copy()
     quantize_products(network, sample)
-    for product in network.find(IntegerLinear).values():
-        product.log_input_scale.data -= 1.0
+    for product in network.find(IntegerProduct).values():
+        product.input.log_scale.data -= 1.0
+    before = divergence(setting, network)
     common = {"lessons": lessons(), "progress": clock.step}
-    better = retrain(network, error=lambda it: divergence(setting, it), period=Period.lasting(120), **common)
-    assert divergence(setting, better) < 0.8 * divergence(setting, network)
-    assert retrain(network, error=lambda it: float(it is not network), period=Period.lasting(3), **common) is network
+    assert retrain_at_once(network, error=lambda it: divergence(setting, it), period=Period.lasting(120), **common)
+    after = divergence(setting, network)
+    assert after < 0.8 * before
+    rising = iter(range(1, 99))
+    assert not retrain_at_once(network, error=lambda _: next(rising), period=Period.lasting(3), **common)
+    assert divergence(setting, network) == after

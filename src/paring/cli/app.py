@@ -11,7 +11,7 @@ import typer
 from paring.cli.arguments import BAD_INPUT, NOT_MET, Json, Output, option
 from paring.cli.tuning import tune
 from paring.errors import InputError
-from paring.options import Options
+from paring.options import Options, QuantizeOptions
 
 app = typer.Typer(
     help="Make a trained model smaller and faster, and prove it on the file that you ship.",
@@ -22,40 +22,92 @@ app = typer.Typer(
 
 
 Folder = Annotated[Path, typer.Argument(help="An output folder of Paring's.")]
-Data = Annotated[Path, option("CSV, TSV, JSON Lines, Parquet, Excel or text, gzipped or not.")]
+Data = Annotated[Path, option("CSV, TSV, JSON Lines, Parquet, Excel or text, gzipped or not; or a folder of images.")]
 MetricName = Annotated[
     str | None, option("accuracy, macro-f1, recall, auc, agreement, ...; by default the task's own.")
 ]
 BatchSize = Annotated[int, option("The batch size that it will be served at.")]
 ServeThreads = Annotated[int | None, option("The threads that it will be served with; by default all cores.")]
 Time = Annotated[str, option("The time for the whole run, such as 90s, 20m or 1h.")]
-TextColumn = Annotated[list[str] | None, option("The column of text; give it twice for pairs.")]
+TextColumn = Annotated[
+    list[str] | None,
+    option("The column of text or images; give it twice for pairs of texts.", "--text-column", "--image-column"),
+]
 LabelColumn = Annotated[str | None, option("The column of labels, if there is one.")]
+ModelName = Annotated[str, typer.Argument(help="A Hugging Face name or folder, an output folder, or module:function.")]
+EvalData = Annotated[Path | None, option("Rows to check on; by default some of --data.", "--eval")]
+MaxDrop = Annotated[float | None, option("The points of quality to give up; 1 with labels.")]
+MaxLength = Annotated[int | None, option("Cut texts at this many tokens.")]
+Threads = Annotated[int | None, option("The threads to train with; by default all cores.")]
+Device = Annotated[str | None, option("Where to train; by default a GPU if there is one.")]
+Seed = Annotated[int, option("Seeds the splits, batches and augmentation.")]
+TaskName = Annotated[str | None, option("classification, multi-label, scoring, embedding or generation.")]
 
 
 @app.command()
 def compress(
-    model: Annotated[str, typer.Argument(help="A Hugging Face name or folder, an output folder, or module:function.")],
+    model: ModelName,
     data: Data,
     output: Output,
-    eval_data: Annotated[Path | None, option("Rows to check on; by default some of --data.", "--eval")] = None,
-    max_drop: Annotated[float | None, option("The points of quality to give up; 1 with labels.")] = Options.max_drop,
+    eval_data: EvalData = None,
+    max_drop: MaxDrop = Options.max_drop,
     metric: MetricName = None,
     strict: Annotated[bool, option("Accept only a proven verdict.", "--strict")] = Options.strict,
     batch_size: BatchSize = Options.batch_size,
     serve_threads: ServeThreads = Options.serve_threads,
-    max_length: Annotated[int | None, option("Cut texts at this many tokens.")] = Options.max_length,
+    max_length: MaxLength = Options.max_length,
     time: Time = str(Options.time),
-    threads: Annotated[int | None, option("The threads to train with; by default all cores.")] = Options.threads,
-    device: Annotated[str | None, option("Where to train; by default a GPU if there is one.")] = Options.device,
-    seed: Annotated[int, option("Seeds the splits, batches and augmentation.")] = Options.seed,
-    task: Annotated[str | None, option("classification, multi-label, scoring or embedding.")] = Options.task,
+    threads: Threads = Options.threads,
+    device: Device = Options.device,
+    seed: Seed = Options.seed,
+    task: TaskName = Options.task,
     text_column: TextColumn = None,
     label_column: LabelColumn = Options.label_column,
     as_json: Json = False,
 ) -> None:
     """Make the fastest model that holds the quality floor."""
-    _compress(model, data, eval_data, output, Options.among(locals()), as_json)
+    _make(model, data, eval_data, output, Options.among(locals()), as_json)
+
+
+@app.command()
+def quantize(
+    model: ModelName,
+    data: Data,
+    output: Output,
+    eval_data: EvalData = None,
+    weight_bits: Annotated[int, option("From 2 to 8.")] = QuantizeOptions.weight_bits,
+    activation_bits: Annotated[str, option("From 2 to 8, or float.")] = str(QuantizeOptions.activation_bits),
+    group_size: Annotated[
+        int | None, option("Weights that share a scale; 64 in language models, and elsewhere all of an output's.")
+    ] = QuantizeOptions.group_size,
+    size: Annotated[
+        float | None, option("The file's MB. Each layer's weight bits are then chosen to fit.")
+    ] = QuantizeOptions.size,
+    effort: Annotated[
+        str | None, option("How much to retrain: none, low, medium or high; by default high, and low at 7 or 8 bits.")
+    ] = QuantizeOptions.effort,
+    loss_threshold: Annotated[
+        float, option("A block's retraining stops at this loss.")
+    ] = QuantizeOptions.loss_threshold,
+    fine_tune: Annotated[
+        str | None, option("First train the float model on the labels, for this much of --time.")
+    ] = None,
+    max_drop: MaxDrop = Options.max_drop,
+    metric: MetricName = None,
+    batch_size: BatchSize = Options.batch_size,
+    serve_threads: ServeThreads = Options.serve_threads,
+    max_length: MaxLength = Options.max_length,
+    time: Time = str(Options.time),
+    threads: Threads = Options.threads,
+    device: Device = Options.device,
+    seed: Seed = Options.seed,
+    task: TaskName = Options.task,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = Options.label_column,
+    as_json: Json = False,
+) -> None:
+    """Give a model integer weights and activations of 2 to 8 bits, retrained without labels."""
+    _make(model, data, eval_data, output, QuantizeOptions.among(locals()), as_json)
 
 
 @app.command()
@@ -63,7 +115,7 @@ def demo(output: Output = Path("paring-demo"), time: Time = "3m") -> None:
     """Compress a real sentence embedder, on the text of Python's own documentation."""
     from paring.cli.demo import DEMO_MODEL, demo_sentences
 
-    _compress(DEMO_MODEL, demo_sentences(), None, output, Options(time=time), as_json=False)
+    _make(DEMO_MODEL, demo_sentences(), None, output, Options(time=time), as_json=False)
 
 
 @app.command()
@@ -107,7 +159,7 @@ def evaluate(
 app.command()(tune)
 
 
-def _compress(model: str, data: Any, eval_data: Path | None, output: Path, options: Options, as_json: bool) -> None:
+def _make(model: str, data: Any, eval_data: Path | None, output: Path, options: Options, as_json: bool) -> None:
     start = clock.monotonic()
     from paring.cli.display import countdown, show_report
     from paring.data.files import check_file
@@ -116,16 +168,20 @@ def _compress(model: str, data: Any, eval_data: Path | None, output: Path, optio
     # What can be refused without torch is refused before the seconds that importing it takes.
     check_destination(output)
     for path in (data, eval_data):
-        if isinstance(path, Path):
+        if isinstance(path, Path) and not path.is_dir():
             check_file(path)
-    from paring.plan.compress import run
+    from paring.plan import compress, quantize
     from paring.train.loop import Period
 
     with countdown(start, options.seconds) as progress:
-        result = run(model, data, eval_data, options, Period(start, start + options.seconds), progress)
+        period = Period(start, start + options.seconds)
+        if isinstance(options, QuantizeOptions):
+            result = quantize.run(model, data, eval_data, options, period, progress)
+        else:
+            result = compress.run(model, data, eval_data, options, period, progress)
         result.save(output)
     show_report(result.report, output, as_json)
-    if not result.report.improved:
+    if result.report.unmet or not result.report.improved:
         raise typer.Exit(NOT_MET)
 
 

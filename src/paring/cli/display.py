@@ -87,10 +87,12 @@ def show_report(report: "Report", folder: Path, as_json: bool) -> None:
     _show(
         Text(wording.headline(report), style="bold"),
         wording.explain(report.quality),
+        *filter(None, [report.unmet]),
         _table(["", "Original", "Compressed", "Change"], wording.comparison(report.compressed, report.original)),
-        _table(wording.CANDIDATE_COLUMNS, wording.candidate_lines(report)),
+        wording.timing(report.task),
+        _table(wording.candidate_columns(report), wording.candidate_lines(report)),
         report.evidence,
-        *report.notes[:3],
+        *report.notes[:4],
         f"Wrote {folder}. The full report is {folder / 'report.html'}.",
     )
 

@@ -1,9 +1,10 @@
-"""Picking a table's text and label columns."""
+"""Picking a table's text, image and label columns."""
 
 from collections.abc import Sequence
 
 import pandas as pd
 
+from paring.data.images import looks_like_image
 from paring.errors import InputError
 
 _PAIR_NAMES = [
@@ -43,6 +44,25 @@ def pick_texts(table: pd.DataFrame, asked: str | Sequence[str] | None, label: st
             f"{origin} seems to have no header: it starts with {prose[0][:40]!r}. Add one, such as 'text'."
         )
     return prose
+
+
+def pick_images(table: pd.DataFrame, asked: str | Sequence[str] | None, label: str | None, origin: str) -> list[str]:
+    """One column of paths or bytes."""
+    if asked:
+        return [_require(table, asked if isinstance(asked, str) else asked[0], "--image-column", origin)]
+    found = [name for name in table.columns if name != label and any(map(looks_like_image, table[name].head(500)))]
+    # A table that holds the images often names their files too.
+    found = [name for name in found if not isinstance(table[name].dropna().iloc[0], str)] or found
+    if len(found) != 1:
+        raise InputError(
+            f"The model takes images, and {origin} has {'several columns' if found else 'no column'} of image files "
+            f"or bytes among {_listed(table)}. Choose one with --image-column."
+        )
+    if looks_like_image(found[0]):
+        raise InputError(
+            f"{origin} seems to have no header: it starts with {found[0][:40]!r}. Add one, such as 'file'."
+        )
+    return found
 
 
 def pick_label(table: pd.DataFrame, asked: str | None, origin: str) -> str | None:

@@ -19,6 +19,8 @@ LARGEST_FILE_BYTES = 1_000_000_000
 
 def check_file(path: Path) -> Path:
     """Refuse what can't be a data file. Returns its name in lower case, without `.gz`."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, which only an image model takes as data. Give a file.")
     if not path.is_file():
         raise InputError(f"There is no file at {path}. Give a CSV, TSV, JSON Lines, Parquet, Excel or text file.")
     name = Path(path.name.lower().removesuffix(".gz"))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,23 @@ from numpy.typing import NDArray
 
 from paring.data import columns
 from paring.data.files import read_table
+from paring.data.images import list_folder, looks_like_image, pictures
 from paring.errors import InputError
 
 TEXT_KEYS = ("text", "text_pair")
+IMAGE_KEY = "image"
 UNNAMED = ""  # the key of an array that came without a name
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Texts under `TEXT_KEYS`, or numeric arrays by name, all with one entry for each row."""
+    """Texts under `TEXT_KEYS`, pictures under `IMAGE_KEY`, or numeric arrays by name, all with one entry for each row."""
 
     inputs: dict[str, NDArray[Any]]
     labels: NDArray[Any] | None = None
     origin: str = "the data"
     text_columns: tuple[str, ...] = ()
+    labels_are_folders: bool = False  # which needn't be classes at all
 
     def __len__(self) -> int:
         return len(next(iter(self.inputs.values())))
@@ -34,10 +37,14 @@ class Rows:
     def is_text(self) -> bool:
         return TEXT_KEYS[0] in self.inputs and self.inputs[TEXT_KEYS[0]].dtype == object
 
+    @property
+    def is_images(self) -> bool:
+        return IMAGE_KEY in self.inputs and self.inputs[IMAGE_KEY].dtype == object
+
     def take(self, chosen: NDArray[Any] | slice) -> "Rows":
         labels = None if self.labels is None else self.labels[chosen]
         inputs = {name: values[chosen] for name, values in self.inputs.items()}
-        return Rows(inputs, labels, self.origin, self.text_columns)
+        return replace(self, inputs=inputs, labels=labels)
 
 
 def text_rows(*texts: Iterable[Any]) -> Rows:
@@ -53,28 +60,38 @@ def read_rows(
     label_column: str | None = None,
     usual_columns: Sequence[str] = (),
     labelled: bool = True,
+    images: bool = False,
 ) -> Rows:
     """Rows from a path, data frame, Hugging Face dataset, list of texts or pairs, array, dict or loader.
 
-    `usual_columns` are the text columns if the table has them and no others were asked for.
+    `usual_columns` are the text columns if the table has them and no others were asked for. With `images`, the
+    rows are pictures instead of texts, and a path may be a folder of them.
     """
-    origin = "the data"
+    origin, folder, listed = "the data", Path(), False
+    if images and looks_like_image(data):
+        data = [data]
     if isinstance(data, str | os.PathLike):
-        origin, data = Path(data).name, read_table(Path(data))
+        path = Path(data)
+        origin, listed = path.resolve().name if path.is_dir() else path.name, images and path.is_dir()
+        folder, data = (path, list_folder(path)) if listed else (path.parent, read_table(path))
     elif hasattr(data, "column_names") and hasattr(data, "to_pandas"):
         data = data.to_pandas()
     elif isinstance(data, Mapping) and any(map(_holds_text, data.values())):
         data = pd.DataFrame(dict(data))
     if not isinstance(data, pd.DataFrame):
+        if images and isinstance(data, Sequence | np.ndarray) and len(data) and looks_like_image(data[0]):
+            return Rows({IMAGE_KEY: pictures(data, folder, origin)})
         return _from_objects(data)
     table = data.rename(columns=str)
     label = columns.pick_label(table, label_column, origin) if labelled else None
     if not text_column and usual_columns and all(columns.find(table, name) for name in usual_columns):
         text_column = usual_columns
-    texts = columns.pick_texts(table, text_column, label, origin)
+    texts = (columns.pick_images if images else columns.pick_texts)(table, text_column, label, origin)
     labels = None
     if label and label not in texts and table[label].notna().any():
         labels = table[label].astype(object).where(table[label].notna(), None).to_numpy()
+    if images:
+        return Rows({IMAGE_KEY: pictures(table[texts[0]], folder, origin)}, labels, origin, tuple(texts), listed)
     return Rows(text_rows(*(table[name] for name in texts)).inputs, labels, origin, tuple(texts))
 
 

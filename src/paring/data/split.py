@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from paring.data.rows import Rows
+from paring.data.rows import IMAGE_KEY, Rows
 from paring.errors import InputError
 
 FEWEST_DATA_ROWS = 50
@@ -17,6 +17,7 @@ _MOST_CHECK_ROWS = 2000
 _MOST_STEERING_ROWS = 1000
 # Hours of training see less text than this, so of a larger file a random sample serves as well.
 _MOST_CHARACTERS = 20_000_000
+_MOST_IMAGES = 10_000
 # Words, and single characters of the scripts that don't separate words.
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+")
 
@@ -28,11 +29,11 @@ class Split:
     check: Rows  # gives the verdict, and takes no part in anything else
 
 
-def split_rows(data: Rows, evaluation: Rows | None, generator: np.random.Generator) -> Split:
-    if evaluation is not None and len(evaluation) < FEWEST_CHECK_ROWS:
-        raise InputError(
-            f"The check needs at least {FEWEST_CHECK_ROWS} rows; {evaluation.origin} has {len(evaluation)}."
-        )
+def split_rows(
+    data: Rows, evaluation: Rows | None, generator: np.random.Generator, fewest_given: int = FEWEST_CHECK_ROWS
+) -> Split:
+    if evaluation is not None and len(evaluation) < fewest_given:
+        raise InputError(f"The check needs at least {fewest_given} rows; {evaluation.origin} has {len(evaluation)}.")
     data = _sample(data, generator)
     given = [] if evaluation is None else _keys(evaluation)
     family, free = _families(_keys(data), given)
@@ -66,6 +67,8 @@ def to_judge(rows: Rows, generator: np.random.Generator) -> Rows:
 
 
 def _sample(rows: Rows, generator: np.random.Generator) -> Rows:
+    if rows.is_images:
+        return rows.take(np.sort(generator.permutation(len(rows))[:_MOST_IMAGES]))
     if not rows.is_text:
         return rows
     order = generator.permutation(len(rows))
@@ -76,6 +79,8 @@ def _sample(rows: Rows, generator: np.random.Generator) -> Rows:
 
 def _keys(rows: Rows) -> list[set[int]]:
     """Each row's runs of three words, hashed. A shorter text, or an array, is one key as a whole."""
+    if rows.is_images:
+        return [picture.fingerprint() for picture in rows.inputs[IMAGE_KEY]]
     if not rows.is_text:
         return [{hash(tuple(part.tobytes() for part in row))} for row in zip(*rows.inputs.values(), strict=True)]
     keys = []

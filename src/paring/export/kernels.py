@@ -8,12 +8,15 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
+from paring.export import decoding
 from paring.export.builder import RUNTIME_DOMAIN, Builder
+from paring.export.decoding import MASKED_SCORE
+from paring.export.products import AnyProduct, add, convolve, encode, look_up, multiply
+from paring.graph.decoding import Attention, RmsNorm, Rotary
 from paring.graph.embeddings import Embeddings
-from paring.graph.layers import IntegerLinear, IntegerTable, Linear, Table
+from paring.graph.integers import IntegerProduct, IntegerTable, TiedTable
+from paring.graph.layers import Product, Sum, Table, Window
 from paring.graph.stack import Heads, Neurons, Stack, Sublayer
-
-_MASKED_SCORE = np.float32(-1e30)
 
 
 @torch.no_grad()
@@ -23,8 +26,20 @@ def emit(build: Builder, part: nn.Module, inputs: list[ir.Value]) -> ir.Value:
             return _stack(build, part, *inputs)
         case Embeddings():
             return _embeddings(build, part, inputs)
-        case Linear():
+        case Product(form=Window() as window) | IntegerProduct(form=Window() as window):
+            return convolve(build, part, window, inputs[0])
+        case Product() | IntegerProduct():
             return _linear(build, part, inputs[0])
+        case Sum():
+            return add(build, part, inputs)
+        case Attention():
+            return decoding.attention(build, part, *inputs)
+        case RmsNorm():
+            return decoding.rms_norm(build, part, *inputs)
+        case Rotary():
+            return decoding.rotary(build, part, *inputs)
+        case TiedTable():
+            return look_up(build, part, inputs[0])
         case Table():
             return build.op("Gather", part.weight, inputs[0])
         case IntegerTable():
@@ -33,12 +48,12 @@ def emit(build: Builder, part: nn.Module, inputs: list[ir.Value]) -> ir.Value:
 
 
 def _embeddings(build: Builder, embeddings: Embeddings, ids: list[ir.Value]) -> ir.Value:
-    add = partial(build.op, "Add")
-    total = reduce(add, [emit(build, table, [some]) for table, some in zip(embeddings.tables, ids, strict=True)])
+    plus = partial(build.op, "Add")
+    total = reduce(plus, [emit(build, table, [some]) for table, some in zip(embeddings.tables, ids, strict=True)])
     if not embeddings.folded:
         return build.op("LayerNormalization", total, embeddings.gain, embeddings.shift, epsilon=embeddings.eps)
     shares = [build.op("Gather", share, some) for share, some in zip(embeddings.variances, ids, strict=True)]
-    return add(build.op("Div", total, build.op("Sqrt", reduce(add, shares))), embeddings.shift)
+    return plus(build.op("Div", total, build.op("Sqrt", reduce(plus, shares))), embeddings.shift)
 
 
 def _integer_table(build: Builder, table: IntegerTable, ids: ir.Value) -> ir.Value:
@@ -55,34 +70,8 @@ def _integer_table(build: Builder, table: IntegerTable, ids: ir.Value) -> ir.Val
     return build.op("Add", build.op("Mul", found, build.op("Gather", table.scale, ids)), table.mean)
 
 
-def _linear(build: Builder, linear: Linear | None, values: ir.Value) -> ir.Value:
-    return _product(build, linear, _encode(build, linear, values)) if linear else values
-
-
-def _encode(build: Builder, linear: Linear, values: ir.Value) -> ir.Value:
-    """Float activations as the product takes them."""
-    if not isinstance(linear, IntegerLinear):
-        return values
-    if linear.smoothing is not None:
-        values = build.op("Mul", values, linear.smoothing)
-    return build.op("QuantizeLinear", values, linear.input_scale(), linear.zero_point().to(torch.uint8))
-
-
-def _product(build: Builder, linear: Linear, encoded: ir.Value, outputs: slice = slice(None)) -> ir.Value:
-    """The product's `outputs`, in float."""
-    if not isinstance(linear, IntegerLinear):
-        return build.op("Add", build.op("MatMul", encoded, linear.weight[outputs].T), linear.bias[outputs])
-    return build.op(
-        "MatMulIntegerToFloat",
-        encoded,
-        linear.weight_codes()[outputs].T.to(torch.int8),
-        linear.input_scale(),
-        linear.weight_scale()[outputs],
-        linear.zero_point().to(torch.uint8),
-        None,
-        linear.bias[outputs],
-        domain=RUNTIME_DOMAIN,
-    )
+def _linear(build: Builder, linear: AnyProduct | None, values: ir.Value) -> ir.Value:
+    return multiply(build, linear, encode(build, linear, values)) if linear else values
 
 
 @dataclass(frozen=True)
@@ -101,7 +90,7 @@ def _packing(build: Builder, stack: Stack, padded: ir.Value, mask: ir.Value | No
     real = build.op("Reshape", build.op("Not", real) if stack.mask_marks_padding else real, [-1])
     counts = build.op("CumSum", build.op("Cast", real, to=ir.DataType.INT64), 0)
     slots = build.op("Reshape", build.op("Sub", counts, 1), shape)
-    score_mask = build.op("Reshape", build.op("Where", real, np.float32(0), _MASKED_SCORE), shape)
+    score_mask = build.op("Reshape", build.op("Where", real, np.float32(0), MASKED_SCORE), shape)
     return _Packing(
         tokens=build.op("Reshape", build.op("NonZero", real), [-1]),
         slots=slots,
@@ -128,11 +117,11 @@ def _pack(build: Builder, padded: ir.Value, width: int, packing: _Packing) -> ir
 
 def _sublayer(build: Builder, layer: Sublayer, stream: ir.Value, packing: _Packing, narrow: bool) -> ir.Value:
     if layer.units:
-        encoded = _encode(build, layer.expand, _norm(build, layer.norm_before, stream))
+        encoded = encode(build, layer.expand, _norm(build, layer.norm_before, stream))
         if isinstance(layer.mixer, Heads):
             mixed = _attention(build, layer, layer.mixer, encoded, packing, narrow)
         else:
-            mixed = _activation(build, layer.mixer, _product(build, layer.expand, encoded))
+            mixed = _activation(build, layer.mixer, multiply(build, layer.expand, encoded))
         branch = _linear(build, layer.project, mixed)
     else:
         branch = build.constant(layer.project.bias)
@@ -164,14 +153,14 @@ def _attention(
 
     def by_head(parts: range) -> list[ir.Value]:
         """Some of queries, keys and values, each (length, rows, heads, size), from one product."""
-        projected = _product(build, layer.expand, encoded, slice(parts.start * inner, parts.stop * inner))
+        projected = multiply(build, layer.expand, encoded, slice(parts.start * inner, parts.stop * inner))
         split = build.op("Reshape", projected, [-1, layer.units, heads.size])
         # The runtime computes these places once for all layers.
         places = build.op("Mul", build.op("Transpose", packing.slots), len(parts))
         return [build.op("Gather", split, build.op("Add", places, part)) for part in range(len(parts))]
 
     if narrow:
-        query = _product(build, layer.expand, build.op("Gather", encoded, packing.first), slice(inner))
+        query = multiply(build, layer.expand, build.op("Gather", encoded, packing.first), slice(inner))
         query = build.op("Reshape", query, [1, -1, layer.units, heads.size])
         key, value = by_head(range(1, 3))
     else:

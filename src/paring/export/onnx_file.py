@@ -7,6 +7,7 @@ modules. Every candidate then only fills the stand-ins in.
 import copy
 import logging
 import warnings
+from dataclasses import astuple
 from pathlib import Path
 
 import onnx_ir as ir
@@ -20,9 +21,11 @@ from paring.export.builder import OPSETS, Builder
 from paring.export.kernels import emit
 from paring.graph.capture import Batch, export_program
 from paring.graph.embeddings import Embeddings
-from paring.graph.layers import Linear, Table
+from paring.graph.integers import TiedTable
+from paring.graph.layers import Convolution, Linear, Table
 from paring.graph.network import Network
 from paring.graph.stack import Stack
+from paring.runtime.prompts import PAST, PRESENT, cache_inputs
 
 # A protocol buffer holds at most 2 GB. Past this, the weights go in a file beside the model.
 EXTERNAL_DATA_BYTES = 1_900_000_000
@@ -41,6 +44,10 @@ class _StandIn(nn.Module):
             shape.append(part.weight.shape[1])
         elif isinstance(part, Linear):
             shape[-1] = len(part.weight)
+        elif isinstance(part, Convolution):
+            axes = zip(shape[2:], part.weight.shape[2:], *astuple(part.form)[:3], strict=True)
+            sizes = [(size + 2 * pad - gap * (reach - 1) - 1) // stride + 1 for size, reach, stride, pad, gap in axes]
+            shape[1:] = len(part.weight), *sizes
         elif isinstance(part, Embeddings):
             shape = [*torch.broadcast_shapes(*(ids.shape for ids in inputs)), part.width]
         elif isinstance(part, Stack):
@@ -64,7 +71,7 @@ class Exporter:
         for index, node in enumerate(list(model.graph)):
             if node.domain == _STAND_IN:
                 name = node.attributes["name"].as_string()
-                build = Builder(model.graph, f"{index}_{name}", before=node)
+                build = Builder(model.graph, str(index), before=node)
                 inputs = [value for value in node.inputs if value is not None]
                 part = network.body.get_submodule(name)
                 result = emit(build, part, inputs)
@@ -77,7 +84,7 @@ class Exporter:
         model.opset_imports.update(OPSETS)
         passes.RemoveUnusedNodesPass()(model)
         parts = [node.target for node in network.body.graph.find_nodes(op="call_module")]
-        if len(set(parts)) < len(parts):  # a part that runs twice is stored once
+        if len(set(parts)) < len(parts) or network.find(TiedTable):  # a weight that is read twice is stored once
             passes.DeduplicateHashedInitializersPass()(model)
         return save(model, path)
 
@@ -85,12 +92,13 @@ class Exporter:
 def convert(program: ExportedProgram, input_names: list[str], output_name: str) -> ir.Model:
     """A captured program in standard ONNX operators, as torch exports it."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of every optional package it lacks
+    caches = cache_inputs(input_names)
     try:
         with warnings.catch_warnings(action="ignore"):
             converted = torch.onnx.export(
                 program,
                 input_names=input_names,
-                output_names=[output_name],
+                output_names=[output_name, *(name.replace(PAST, PRESENT) for name in caches)],
                 opset_version=OPSETS[""],
                 verbose=False,
             )
@@ -102,8 +110,10 @@ def convert(program: ExportedProgram, input_names: list[str], output_name: str) 
     passes.ClearMetadataAndDocStringPass()(model)  # it holds paths of this machine
     for value in model.graph.inputs:
         assert value.shape is not None
-        named = zip(value.shape, ("batch", "length"), strict=False)
-        value.shape = ir.Shape([*(size if isinstance(size, int) else name for size, name in named), *value.shape[2:]])
+        length = "past_length" if value.name in caches else "length"
+        length = "total_length" if caches and value.name == "attention_mask" else length
+        sizes = [size if isinstance(size, int) else length for size in value.shape]
+        value.shape = ir.Shape(["batch", *sizes[1:]])
     return model
 
 

@@ -1,22 +1,22 @@
 """A torch module to a `Network` that is checked to give the same answers."""
 
-import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._pytree import tree_leaves
 
 from paring.errors import InputError, first_line
+from paring.graph.flatten import flatten
 from paring.graph.lift import lift
 from paring.graph.network import Network
-from paring.graph.trace import argument, operator, same_values
+from paring.graph.trace import same_values
+from paring.runtime.prompts import cache_inputs
 
 Batch = dict[str, Tensor]
 
@@ -24,15 +24,21 @@ _CHECKED_LENGTHS = (2, 30, 120, 500)
 
 
 class FirstOutput(nn.Module):
-    """A model that takes its inputs in a fixed order, and returns only its logits or first tensor."""
+    """A model that takes its inputs in a fixed order, and returns only its logits or first tensor.
 
-    def __init__(self, model: nn.Module, input_names: list[str]) -> None:
+    With `whole`, the output is returned as it is.
+    """
+
+    def __init__(self, model: nn.Module, input_names: list[str], whole: bool = False) -> None:
         super().__init__()
         self.model = model
         self.input_names = input_names
+        self.whole = whole
 
     def forward(self, *inputs: Tensor) -> Tensor:
         output = self.model(**dict(zip(self.input_names, inputs, strict=True)))
+        if self.whole:
+            return output
         if isinstance(output, dict) and "logits" in output:
             return output["logits"]
         return next(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
@@ -41,9 +47,12 @@ class FirstOutput(nn.Module):
 def export_program(model: nn.Module, example: Batch) -> ExportedProgram:
     """Capture `model(*example)` for any number of rows, and any length that the model allows."""
     shapes = torch.export.ShapesCollection()
-    for value in example.values():
+    caches = cache_inputs(example)
+    for name, value in example.items():
         is_sequence = value.ndim == 3 or (value.ndim == 2 and not value.is_floating_point())
-        shapes[value] = {0: Dim.DYNAMIC, 1: Dim.AUTO} if is_sequence else {0: Dim.DYNAMIC}
+        shapes[value] = {0: Dim.DYNAMIC} | (
+            {2: Dim.DYNAMIC} if name in caches else {1: Dim.AUTO} if is_sequence else {}
+        )
     with explained("can't be captured", "Replace Python branches on values or shapes by tensor operations."):
         return torch.export.export(model, tuple(example.values()), dynamic_shapes=shapes)  # type: ignore[arg-type]
 
@@ -58,13 +67,13 @@ def capture(model: nn.Module, example: Batch, checks: list[Batch]) -> tuple[Netw
     batches = [example, *checks]
     with explained("fails on the data", "Check that the data is what its forward takes."):
         expected = [wrapped(*batch.values()) for batch in batches]
-    program = export_program(wrapped, example)
-    for batch in _other_lengths(program, example):
+    program = _program(model, example)
+    for batch in [] if cache_inputs(example) else _other_lengths(program, example):
         with suppress(Exception):  # the model itself may not take that length
             if (output := wrapped(*batch.values())).isfinite().all():
                 batches.append(batch)
                 expected.append(output)
-    flat = _flatten(program)
+    flat = flatten(program)
     for only in (None, ()):
         network = lift(flat, example, only)
         if all(_gives(network, batch, output) for batch, output in zip(batches, expected, strict=True)):
@@ -80,7 +89,12 @@ def capture(model: nn.Module, example: Batch, checks: list[Batch]) -> tuple[Netw
 @torch.no_grad()
 def recapture(model: nn.Module, example: Batch, sublayers: list[str]) -> Network:
     """The structure that `capture` found earlier, in a model whose weights needn't be the same."""
-    return lift(_flatten(export_program(FirstOutput(model, list(example)), example)), example, sublayers)
+    return lift(flatten(_program(model, example)), example, sublayers)
+
+
+def _program(model: nn.Module, example: Batch) -> ExportedProgram:
+    """A language model's new cache is part of its output."""
+    return export_program(FirstOutput(model, list(example), whole=bool(cache_inputs(example))), example)
 
 
 def _other_lengths(program: ExportedProgram, example: Batch) -> list[Batch]:
@@ -102,37 +116,6 @@ def _gives(network: Network, batch: Batch, expected: Tensor) -> bool:
         return same_values(network(**batch), expected)
     except RuntimeError:  # a size of the example is built into the graph
         return False
-
-
-def _flatten(program: ExportedProgram) -> fx.GraphModule:
-    """The program as a bare graph with frozen weights, without dropout, assertions or in-place steps."""
-    if any(operator(node) and node.target._schema.is_mutable for node in program.graph.nodes):
-        program = program.run_decompositions({})
-    module = program.module(check_guards=False)
-    root, graph = nn.Module(), fx.Graph()
-    copies: dict[fx.Node, Any] = {}
-    stored: dict[int, fx.Node] = {}
-    for node in module.graph.nodes:
-        if node.op == "get_attr":
-            value = fx.graph_module._get_attr(module, node.target)
-            if id(value) not in stored:
-                name = node.target.removeprefix("model.")
-                key = "stored_" + re.sub(r"\W", "_", name)
-                if isinstance(value, Tensor):
-                    root.register_buffer(key, value.detach())
-                else:
-                    root.add_module(key, value)
-                stored[id(value)] = graph.get_attr(key)
-                stored[id(value)].meta["name"] = name.removesuffix(".weight")
-            copies[node] = stored[id(value)]
-        elif node.op == "output":
-            graph.output(copies[node.all_input_nodes[0]])
-        elif operator(node) == "dropout" and not argument(node, "train"):
-            copies[node] = copies[argument(node, "input")]
-        elif not operator(node).startswith(("_assert", "sym_constrain")):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].meta = {}
-    return fx.GraphModule(root, graph)
 
 
 def _shape_branches(program: ExportedProgram) -> str:

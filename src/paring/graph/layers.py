@@ -1,21 +1,55 @@
-"""Matrix products and embedding tables, in float and in integers."""
+"""The float parts of a network: matrix products, convolutions, sums and tables."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-# x86 without VNNI adds two uint8 x int8 products in 16 bits. 2 x 255 x 63 fits; 2 x 255 x 127 saturates.
-WEIGHT_LIMIT = 63
-ACTIVATION_LIMIT = 255
+
+@dataclass(frozen=True)
+class Matrix:
+    """The form of a matrix product: channels come last, and the weight is (outputs, inputs)."""
+
+    groups = 1
+
+    def __call__(self, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return functional.linear(inputs, weight, bias)
+
+    def patches(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """What each output reads: (*places, *weight.shape[1:])."""
+        return inputs
 
 
-def round_through(values: Tensor) -> Tensor:
-    """Rounded values, with the gradient of the identity."""
-    return values + (values.round() - values).detach()
+@dataclass(frozen=True)
+class Window:
+    """The form of a convolution, and of the ReLU after it: the weight is (outputs, inputs of a group, *window)."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    relu: bool
+
+    def __call__(self, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        if inputs.ndim == 4:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)  # which every device's kernels prefer
+        convolve = getattr(functional, f"conv{len(self.stride)}d")
+        outputs = convolve(inputs, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+        return outputs.relu_() if self.relu else outputs
+
+    def patches(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """What each output reads, as a view: (rows, *places, channels of all groups, *window)."""
+        view = functional.pad(inputs, [side for padding in reversed(self.padding) for side in (padding, padding)])
+        for axis, (size, stride, gap) in enumerate(zip(weight.shape[2:], self.stride, self.dilation, strict=True), 2):
+            view = view.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
+        return view.movedim(1, inputs.ndim - 1)
 
 
-class Linear(nn.Module):
-    """A float product with weight (outputs, inputs) and a bias."""
+class Product(nn.Module):
+    """Inputs times a fixed weight, plus a bias."""
+
+    form: Matrix | Window
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -23,48 +57,32 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(weight.new_zeros(len(weight)) if bias is None else bias.detach())
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return functional.linear(inputs, self.weight, self.bias)
+        return self.form(inputs, self.weight, self.bias)
 
 
-class IntegerLinear(Linear):
-    """uint8 activations times 7-bit weights, then one rescale.
+class Linear(Product):
+    form = Matrix()
 
-    The activation range is fixed, so a row's answer can't depend on its batch. `smoothing` multiplies
-    each input channel first, and `weight` is already divided by it. Scales are trained as logarithms.
-    """
 
-    smoothing: Tensor | None
+class Convolution(Product):
+    """It holds the batch norm that followed it."""
 
-    def __init__(self, weight: Tensor, bias: Tensor, smoothing: Tensor | None) -> None:
+    form: Window
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, form: Window) -> None:
         super().__init__(weight, bias)
-        self.register_buffer("smoothing", smoothing)
-        self.log_weight_scale = nn.Parameter(weight.new_zeros(len(weight)))
-        self.log_input_scale = nn.Parameter(weight.new_zeros(()))
-        self.input_offset = nn.Parameter(weight.new_zeros(()))
+        self.form = form
 
-    def weight_scale(self) -> Tensor:
-        return self.log_weight_scale.exp()
 
-    def input_scale(self) -> Tensor:
-        return self.log_input_scale.exp()
+class Sum(nn.Module):
+    """Two feature maps added up, and the ReLU after that."""
 
-    def zero_point(self) -> Tensor:
-        return round_through(self.input_offset).clamp(0, ACTIVATION_LIMIT)
+    def __init__(self, relu: bool) -> None:
+        super().__init__()
+        self.relu = relu
 
-    def weight_codes(self) -> Tensor:
-        return round_through(self.weight / self.weight_scale()[:, None]).clamp(-WEIGHT_LIMIT, WEIGHT_LIMIT)
-
-    def input_codes(self, inputs: Tensor) -> Tensor:
-        smoothed = inputs.float() if self.smoothing is None else inputs * self.smoothing
-        return (round_through(smoothed / self.input_scale()) + self.zero_point()).clamp(0, ACTIVATION_LIMIT)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        sums = functional.linear(self.input_codes(inputs) - self.zero_point(), self.weight_codes())
-        return sums * (self.input_scale() * self.weight_scale()) + self.bias
-
-    def to_float(self) -> Linear:
-        weight = self.weight_codes() * self.weight_scale()[:, None]
-        return Linear(weight if self.smoothing is None else weight * self.smoothing, self.bias)
+    def forward(self, first: Tensor, second: Tensor) -> Tensor:
+        return (first + second).relu_() if self.relu else first + second
 
 
 class Readout(nn.Module):
@@ -92,29 +110,12 @@ class Table(nn.Module):
         return functional.embedding(ids, self.weight)
 
 
-class IntegerTable(nn.Module):
-    """An embedding table as signed codes (entries, width), a scale for each entry and the mean entry.
+def times_inputs(weight: Tensor, factors: Tensor, groups: int) -> Tensor:
+    """The weight, with all that reads each input channel multiplied by that channel's factor."""
+    grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+    return (grouped * factors.reshape(groups, 1, -1, 1)).view(weight.shape)
 
-    Most entries have codes of `bits` bits. The others, the fine ones, have 8.
-    """
 
-    codes: Tensor
-    scale: Tensor
-    mean: Tensor
-
-    def __init__(self, codes: Tensor, scale: Tensor, mean: Tensor, bits: int) -> None:
-        super().__init__()
-        self.register_buffer("codes", codes.to(torch.int8))
-        self.register_buffer("scale", scale)
-        self.register_buffer("mean", mean)
-        self.bits = bits
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.codes[ids] * self.scale[ids] + self.mean
-
-    def fine_entries(self) -> Tensor:
-        limit = 2 ** (self.bits - 1)
-        return ((self.codes.amin(1).int() < -limit) | (self.codes.amax(1).int() >= limit)).nonzero()[:, 0]
-
-    def to_float(self) -> Table:
-        return Table(self.codes * self.scale + self.mean)
+def by_input(weight: Tensor, groups: int) -> Tensor:
+    """(input channels, all the weights that read one)."""
+    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flatten(1)

@@ -1,52 +1,49 @@
 """Replacing the understood stretches of a captured graph by Paring's modules."""
 
 import copy
-import re
 from collections.abc import Collection
 
 from torch import Tensor, fx, nn
 
+from paring.graph.decoding import lift_decoding
 from paring.graph.embeddings import Embeddings
 from paring.graph.layers import Table
 from paring.graph.network import Network
-from paring.graph.residuals import (
-    Found,
-    find_sublayers,
-    is_constant,
-    is_linear,
-    is_norm,
-    read_linear,
-    read_norm,
-    weight_origins,
-)
+from paring.graph.parts import lift_convolutions, lift_products, lift_tables, replace
+from paring.graph.residuals import Found, find_sublayers, is_norm, read_norm, weight_origins
 from paring.graph.stack import Stack
 from paring.graph.trace import Trace, argument, data_users, operator
+from paring.runtime.prompts import cache_inputs
 
 
 def lift(flat: fx.GraphModule, example: dict[str, Tensor], only: Collection[str] | None = None) -> Network:
     """A network with products, tables and runs of sublayers as modules. `only` limits those by name."""
     body = fx.GraphModule(flat, copy.deepcopy(flat.graph))
     trace = Trace(body, example.values())
-    found, refused = find_sublayers(body.graph, trace)
+    decodes = bool(cache_inputs(example))
+    found, refused = ([], []) if decodes else find_sublayers(body.graph, trace)
     found = [item for item in found if only is None or item.sublayer.name in only]
     untouched = [f"{weight_origins(node)[0].meta['name']} is not pruned: {why}." for node, why in refused]
     for chain in reversed(_chains(found)):
         _lift_stack(body, chain)
     _drop_unused(body.graph)
-    for node in list(body.graph.nodes):
-        _lift_product_or_table(body, trace, node)
-    _drop_unused(body.graph)
+    for lift_parts in (*[lift_decoding] * decodes, lift_convolutions, lift_tables, lift_products):
+        lift_parts(body, trace)
+        _drop_unused(body.graph)
     for node in list(filter(is_norm, body.graph.nodes)):
         _lift_embeddings(body, trace, node)
     _drop_unused(body.graph)
     left = {
         node.meta["name"]
         for node in body.graph.nodes
-        if node.op == "get_attr" and trace[node].is_floating_point() and trace[node].ndim > 1
+        if node.op == "get_attr" and isinstance(value := trace[node], Tensor)
+        if value.is_floating_point() and value.ndim > 1
     }
-    untouched += [f"{name} stays in float: it is not in a plain product or lookup." for name in sorted(left)]
+    untouched += [
+        f"{name} stays in float: it is not in a plain product, convolution or lookup." for name in sorted(left)
+    ]
     # A new module takes over only what the graph still reads.
-    return Network(fx.GraphModule(body, body.graph), list(example), list(dict.fromkeys(untouched)))
+    return Network(fx.GraphModule(body, body.graph), example, list(dict.fromkeys(untouched)))
 
 
 def _drop_unused(graph: fx.Graph) -> None:
@@ -78,7 +75,7 @@ def _lift_stack(body: fx.GraphModule, chain: list[Found]) -> None:
         mask_marks_padding=bool(mask and mask.marks_padding),
     )
     inputs = (chain[0].start, mask.node) if mask else (chain[0].start,)
-    _replace(body, chain[-1].end, f"stack_{chain[0].sublayer.name}", stack, inputs)
+    replace(body, chain[-1].end, f"stack_{chain[0].sublayer.name}", stack, inputs)
 
 
 def _reads_first_token_only(node: fx.Node) -> bool:
@@ -92,21 +89,6 @@ def _reads_first_token_only(node: fx.Node) -> bool:
         return tokenwise and _reads_first_token_only(user)
 
     return all(map(narrows, node.users))
-
-
-def _lift_product_or_table(body: fx.GraphModule, trace: Trace, node: fx.Node) -> None:
-    part: nn.Module
-    if is_linear(node):
-        part, source = read_linear(trace, node), argument(node, "input")
-    elif operator(node) == "embedding" and is_constant(argument(node, "weight")):
-        part, source = Table(trace[argument(node, "weight")]), argument(node, "indices")
-    else:
-        return
-    if origins := weight_origins(node):
-        # Parts are named after their weights, so a layer that runs twice stays one part.
-        weight = argument(node, "weight")
-        name = f"{type(part).__name__.lower()}_{origins[0].meta['name']}"
-        _replace(body, node, name if weight.op == "get_attr" else f"{name}_{weight.name}", part, (source,))
 
 
 def _lift_embeddings(body: fx.GraphModule, trace: Trace, norm: fx.Node) -> None:
@@ -132,11 +114,4 @@ def _lift_embeddings(body: fx.GraphModule, trace: Trace, norm: fx.Node) -> None:
     layer_norm = read_norm(trace, norm)
     if layer_norm and len(tables) == len(lookups) and len(readers) == 1 and isinstance(readers[0], Stack):
         ids = tuple(node.all_input_nodes[0] for node in lookups)
-        _replace(body, norm, f"embeddings_{lookups[0].target}", Embeddings(tables, layer_norm), ids)
-
-
-def _replace(body: fx.GraphModule, node: fx.Node, name: str, part: nn.Module, inputs: tuple[fx.Node, ...]) -> None:
-    name = re.sub(r"\W", "_", name)
-    body.add_submodule(name, part)
-    with body.graph.inserting_after(node):
-        node.replace_all_uses_with(body.graph.call_module(name, inputs))
+        replace(body, norm, f"embeddings_{lookups[0].target}", Embeddings(tables, layer_norm), ids)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from paring.graph.embeddings import Embeddings
-from paring.graph.layers import IntegerLinear, IntegerTable
+from paring.graph.integers import INTEGER_PARTS
 from paring.graph.stack import Stack, Sublayer
+from paring.runtime.prompts import cache_inputs
 
 _Part = TypeVar("_Part", bound=nn.Module)
 
@@ -20,14 +21,22 @@ class Network(nn.Module):
     Only those parts ever change. `untouched` says, a line each, what was left as it is.
     """
 
-    def __init__(self, body: fx.GraphModule, input_names: list[str], untouched: list[str]) -> None:
+    def __init__(self, body: fx.GraphModule, example: dict[str, Tensor], untouched: list[str]) -> None:
         super().__init__()
         self.body = body
-        self.input_names = input_names
+        self.input_names = list(example)
+        self.caches = {name: example[name][0, :, :0].shape for name in cache_inputs(example)}
         self.untouched = untouched
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
-        return self.body(*inputs, *(named[name] for name in self.input_names[len(inputs) :]))
+        """The first output. A language model's cache may be left out, and is then empty."""
+        given = dict(zip(self.input_names, inputs, strict=False)) | named
+        first = given[self.input_names[0]]
+        empty = {
+            name: first.new_empty((len(first), *shape), dtype=torch.float32) for name, shape in self.caches.items()
+        }
+        outputs = self.body(*map((empty | given).__getitem__, self.input_names))
+        return outputs[0] if self.caches else outputs
 
     def find(self, kind: type[_Part]) -> dict[str, _Part]:
         """Every part of this kind, by its path."""
@@ -52,15 +61,16 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return next(iter(self.state_dict().values()), torch.empty(0)).device
 
-    def copy(self) -> "Network":
-        """A copy with weights of its own. Buffers never change in place, so they are shared."""
-        return copy.deepcopy(self, {id(buffer): buffer for buffer in self.buffers()})
+    def copy(self, sharing: "Network | None" = None) -> "Network":
+        """A copy with weights of its own, but for those of `sharing`. Buffers never change in place, so they are shared."""
+        shared = (*self.buffers(), *(sharing.parameters() if sharing else ()))
+        return copy.deepcopy(self, {id(tensor): tensor for tensor in shared})
 
     def to_float(self) -> "Network":
         """A copy in which each integer part is the float one with the same values."""
         network = self.copy()
         for path, part in network.find(nn.Module).items():
-            if isinstance(part, IntegerLinear | IntegerTable):
+            if isinstance(part, INTEGER_PARTS):
                 network.set_submodule(path, part.to_float())
         return network
 

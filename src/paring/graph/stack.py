@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +49,13 @@ class Packing:
 
     def first(self, packed: Tensor) -> Tensor:
         return packed.index_select(0, self.slots[:, 0])
+
+
+class Flow(NamedTuple):
+    """The residual stream between two sublayers."""
+
+    values: Tensor
+    packing: Packing
 
 
 @dataclass(frozen=True)
@@ -172,6 +180,12 @@ class Stack(nn.Module):
 
     def forward(self, padded: Tensor, mask: Tensor | None = None) -> Tensor:
         """(rows, length, width) to the same, or to (rows, 1, width). Padded places hold no meaning."""
+        flow = self.enter(padded, mask)
+        for index in range(len(self.layers)):
+            flow = self.step(flow, index)
+        return self.leave(flow)
+
+    def enter(self, padded: Tensor, mask: Tensor | None = None) -> Flow:
         if mask is None:
             real = padded.new_ones(padded.shape[:2], dtype=torch.bool)
         else:
@@ -180,8 +194,11 @@ class Stack(nn.Module):
         stream = self.entry(packing.pack(padded)) if self.entry else packing.pack(padded)
         if torch.is_grad_enabled() and torch.is_autocast_enabled(stream.device.type):
             stream = stream.to(torch.get_autocast_dtype(stream.device.type))  # half the memory traffic
-        narrows_at = self.narrows_at
-        for index, layer in enumerate(self.layers):
-            stream = layer(stream, packing, index == narrows_at)
-        stream = (self.exit(stream) if self.exit else stream).to(padded.dtype)
-        return stream[:, None] if narrows_at < len(self.layers) else packing.pad(stream)
+        return Flow(stream, packing)
+
+    def step(self, flow: Flow, index: int) -> Flow:
+        return Flow(self.layers[index](*flow, index == self.narrows_at), flow.packing)
+
+    def leave(self, flow: Flow) -> Tensor:
+        stream = (self.exit(flow.values) if self.exit else flow.values).float()
+        return stream[:, None] if self.narrows_at < len(self.layers) else flow.packing.pad(stream)

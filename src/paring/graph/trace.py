@@ -61,6 +61,10 @@ class Trace:
     def __getitem__(self, node: fx.Node) -> Any:
         return self._values[node]
 
+    def shape(self, node: fx.Node) -> torch.Size | None:
+        """None for what isn't a tensor, or was added to the graph since."""
+        return getattr(self._values.get(node), "shape", None)
+
     def rerun(self, wanted: fx.Node, replaced: dict[fx.Node, Tensor]) -> Tensor:
         """The value of `wanted` if the `replaced` nodes had given these values instead."""
         stale = reachable(replaced, data_users) & reachable([wanted], data_inputs)

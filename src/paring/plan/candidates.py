@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,27 +12,27 @@ import torch
 from paring.distillation.budget import cost_of
 from paring.distillation.folding import fold_entries
 from paring.distillation.run import distill
-from paring.graph.layers import IntegerTable
+from paring.graph.integers import IntegerTable
 from paring.graph.network import Network
 from paring.plan import describe
 from paring.plan.checking import Candidate
-from paring.plan.job import Job
+from paring.plan.job import Job, token_counts
 from paring.plan.ladder import AIMS_WITH_LABELS, AIMS_WITHOUT_LABELS, Ladder, Rung
 from paring.plan.latency import PriceList
 from paring.plan.original import Original
 from paring.plan.steering import Steering
-from paring.quantization.calibrate import quantize_products, quantize_tables
-from paring.quantization.retrain import retrain
-from paring.runtime.encoding import TextEncoder
+from paring.quantization.calibrate import quantize_products
+from paring.quantization.retrain import retrain_at_once
+from paring.quantization.tables import quantize_tables
 from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.timing import serving_feeds
+from paring.train.devices import run_network
 from paring.train.lessons import Lessons, shuffled_batches
 from paring.train.loop import Period, Progress
-from paring.train.teacher import Teacher
+from paring.train.teacher import Teacher, watch
 
 _SAMPLE_ROWS = 256
 _SAMPLE_BATCHES = 6
-_COUNTED_ROWS = 10_000
 _STEERING_SHARE = 0.005  # of the time, for one pass of the teacher over the steering rows
 _LEAST_STEERING_SECONDS = 2
 _RETRAINING_SHARE = 0.03
@@ -51,10 +51,9 @@ class Workshop:
         self._progress = progress
         self.notes: list[str] = []
         generator = np.random.default_rng(job.options.seed)
-        rows = job.train.take(generator.permutation(len(job.train))[:_COUNTED_ROWS])
-        self._token_counts = torch.tensor(job.encoder.counts(rows)) if isinstance(job.encoder, TextEncoder) else None
-        sample = shuffled_batches(rows.take(slice(_SAMPLE_ROWS)), job.encoder, generator, device)
-        self._sample = sample[:_SAMPLE_BATCHES]
+        self._token_counts = token_counts(job, generator)
+        rows = job.train.take(generator.permutation(len(job.train))[:_SAMPLE_ROWS])
+        self._sample = list(islice(shuffled_batches(rows, job.encoder, generator, device), _SAMPLE_BATCHES))
         self._teacher = Teacher(self._float, job.task, self._sample)
         self._steering = Steering(
             job, self._teacher, max(_LEAST_STEERING_SECONDS, job.options.seconds * _STEERING_SHARE)
@@ -86,17 +85,18 @@ class Workshop:
                 quantize_tables(rung.network, table_bits, self._token_counts)
                 quantize_products(rung.network, self._sample)
                 share = Period.lasting(min(retraining, period.left() - finishing * rung.cost) / (len(rungs) - index))
-                network = self._retrain(rung.network, lessons, share)
-                made.append(self._export(f"int8, layers cut to {rung.cost:.0%}", network, network is not rung.network))
-            if not rungs:
-                network = self._retrain(whole, lessons, Period.lasting(min(retraining, period.left() - finishing)))
-                made = made if network is whole else [self._export("int8", network, retrained=True)]
+                retrained = self._retrain(rung.network, lessons, share)
+                made.append(self._export(f"int8, layers cut to {rung.cost:.0%}", rung.network, retrained))
+            if not rungs and self._retrain(whole, lessons, Period.lasting(min(retraining, period.left() - finishing))):
+                made = [self._export("int8", whole, retrained=True)]
         return made
 
-    def _retrain(self, network: Network, lessons: Lessons, period: Period) -> Network:
+    def _retrain(self, network: Network, lessons: Lessons, period: Period) -> bool:
         if period.left() < 20 * self._teacher.seconds_per_batch:
-            return network
-        return retrain(network, lessons, error=self._steering.divergence, period=period, progress=self._progress)
+            return False
+        return retrain_at_once(
+            network, lessons, error=self._steering.divergence, period=period, progress=self._progress
+        )
 
     def _can_prune(self, seconds: float) -> bool:
         if not any(layer.units for layer, _ in self._float.sublayers()):
@@ -135,9 +135,11 @@ class Workshop:
     def _typical_mask(self) -> np.ndarray:
         """The real tokens of the serving batch that has the median number of them."""
         feeds = serving_feeds(self._job.encoder, self._steering.rows, self._job.options.batch_size)
-        shapes = (next(iter(feed.values())).shape[:2] for feed in feeds)
-        masks = [feed.get("attention_mask", np.ones(shape)) != 0 for feed, shape in zip(feeds, shapes, strict=True)]
-        return sorted(masks, key=np.sum)[len(masks) // 2]
+        feed = sorted(feeds, key=lambda feed: np.sum(feed.get("attention_mask", 0)))[len(feeds) // 2]
+        first = next(self._float.sublayers())[0].name
+        with watch(self._teacher.network, [first]) as states:
+            run_network(self._teacher.network, feed)
+        return states[first].packing.mask.cpu().numpy()
 
     def _export(self, name: str, network: Network, retrained: bool = False) -> Candidate:
         for layer, _ in network.sublayers():

@@ -8,14 +8,18 @@ import numpy as np
 
 from paring.errors import InputError
 from paring.graph.network import Network
+from paring.plan import describe
 from paring.plan.job import Job
 from paring.plan.verdict import Judge
-from paring.report.measurements import Measured, Quality
-from paring.runtime.encoding import run_rows, run_within
+from paring.report.measurements import Measured, Quality, Report, describe_machine
+from paring.runtime.encoders import Runner, run_rows, run_within
 from paring.runtime.session import Session, file_megabytes
 from paring.runtime.timing import THROUGHPUT_BATCH, Speed, time_serving
+from paring.tasks import Generation
+from paring.train.loop import Period
 
 _LEAST_SPEEDUP = 1.05  # less could be noise
+_TIMED_TOKENS_IN_A_PASSAGE = 50  # a passage costs about as much as this many generated tokens
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Checker:
         self._job = job
         self.original = original
         start = time.monotonic()
-        outputs = run_within(Session(original.file, job.options.threads), job.encoder, job.check, seconds)
+        outputs = run_within(self._runner(original), job.encoder, job.check, seconds)
         self._seconds = time.monotonic() - start
         if not np.isfinite(outputs).all():
             raise InputError(
@@ -45,11 +49,16 @@ class Checker:
         self._qualities = {original.file: self._judge(outputs)}
         self._speeds: dict[Path, list[Speed]] = {}
 
-    def seconds_needed(self, timing: float) -> float:
-        """An allowance for checking and timing all candidates, which together cost less than the original."""
+    def _runner(self, candidate: Candidate) -> Runner:
+        return self._job.task.digesting(Session(candidate.file, self._job.options.threads))
+
+    def seconds_needed(self, timing: float, passes: float = 1) -> float:
+        """An allowance for checking and timing all candidates, which together cost this many `passes` of the original."""
         # A turn of timing is three padded batches for each file, however long those take.
-        turn = 10 * max(THROUGHPUT_BATCH, self._job.options.batch_size) * self._seconds / len(self.rows)
-        return self._seconds + timing + turn + 2
+        batch = max(THROUGHPUT_BATCH, self._job.options.batch_size)
+        rows = batch / _TIMED_TOKENS_IN_A_PASSAGE if isinstance(self._job.task, Generation) else batch
+        turn = 10 * rows * self._seconds / len(self.rows)
+        return passes * self._seconds + timing + turn + 2
 
     def holding(self, candidates: list[Candidate]) -> list[Candidate]:
         """Those before the first miss. Stopping there is what keeps the 95% true of the one chosen."""
@@ -61,7 +70,7 @@ class Checker:
 
     def quality(self, candidate: Candidate) -> Quality:
         if candidate.file not in self._qualities:
-            outputs = run_rows(Session(candidate.file, self._job.options.threads), self._job.encoder, self.rows)
+            outputs = run_rows(self._runner(candidate), self._job.encoder, self.rows)
             self._qualities[candidate.file] = self._judge(outputs)
         return self._qualities[candidate.file]
 
@@ -80,3 +89,33 @@ class Checker:
     def measured(self, candidate: Candidate) -> Measured:
         file = candidate.file
         return Measured(candidate.name, file_megabytes(file), self._speeds.get(file, []), self._qualities.get(file))
+
+
+def make_report(
+    job: Job,
+    checker: Checker,
+    candidates: list[Candidate],
+    chosen: Candidate,
+    notes: list[str],
+    period: Period,
+) -> Report:
+    original, quality = checker.original, checker.quality(chosen)
+    if (late := -period.left()) > 0:
+        notes = [*notes, f"Exporting and checking alone took {late:.0f} s longer than --time allowed."]
+    return Report(
+        source=job.source.origin.name,
+        task=job.task.name,
+        verdict=quality.verdict,
+        improved=chosen is not original,
+        speedup=checker.speedup(chosen),
+        quality=quality,
+        original=checker.measured(original),
+        compressed=checker.measured(chosen),
+        candidates=[checker.measured(candidate) for candidate in candidates],
+        steps=chosen.steps,
+        layers=describe.layers(original.network, chosen.network),
+        evidence=describe.evidence(job, len(checker.rows)),
+        notes=[*notes, *original.network.untouched],
+        machine=describe_machine(job.options.serve_threads),
+        seconds=time.monotonic() - period.start,
+    )

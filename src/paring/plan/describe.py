@@ -1,10 +1,16 @@
 """Telling what was done to a network, and on what evidence."""
 
-from paring.graph.layers import IntegerLinear, IntegerTable
+from collections import Counter
+
+from paring.graph.blocks import Block
+from paring.graph.integers import IntegerProduct, IntegerTable, TiedTable
+from paring.graph.layers import Window
 from paring.graph.network import Network
 from paring.graph.stack import Stack
 from paring.plan.job import Job
-from paring.report.measurements import Layer
+from paring.report.measurements import Layer, Module
+from paring.runtime.precision import Precision
+from paring.runtime.prompts import PromptEncoder
 
 
 def layers(original: Network, compressed: Network) -> list[Layer]:
@@ -38,11 +44,14 @@ def steps(original: Network, compressed: Network, *, retrained: bool) -> list[st
             said.append(f"The residual stream was narrowed from {before:,} to {after:,} channels while distilling.")
     if any(embeddings.folded for embeddings in compressed.embeddings().values()):
         said.append("The embedding tables were narrowed with it.")
-    if products := compressed.find(IntegerLinear):
-        said.append(
-            f"{len(products)} matrix products run in integers (7-bit weights, 8-bit activations with fixed ranges)"
-            + (", retrained without labels." if retrained else ".")
-        )
+    kinds = Counter((isinstance(it.form, Window), it.precision) for it in compressed.find(IntegerProduct).values())
+    for (convolves, precision), number in kinds.items():
+        subject = f"{'convolution' if convolves else 'matrix product'}{'s have' if number > 1 else ' has'}"
+        said.append(f"{number} {subject} {_widths(precision)}.")
+    if kinds and retrained:
+        said.append("Weights, scales and offsets were retrained through the rounding, without labels.")
+    if compressed.find(TiedTable):
+        said.append("The embedding table reads the last product's weights, which are stored once.")
     for table in compressed.find(IntegerTable).values():
         fine = len(table.fine_entries())
         said.append(
@@ -50,6 +59,47 @@ def steps(original: Network, compressed: Network, *, retrained: bool) -> list[st
             + (f"; the {fine:,} commonest at 8." if fine else ".")
         )
     return said
+
+
+def _widths(precision: Precision) -> str:
+    weights = f"{precision.top.bit_length()}-bit weights" + (
+        f" in groups of {precision.group}" if precision.group else ""
+    )
+    if precision.activation_bits is None:
+        return f"{weights}, and float activations"
+    ranges = "a fixed range" if precision.fixed_range else "a range for each group of each token"
+    return f"{weights}, and {precision.activation_bits}-bit activations with {ranges}"
+
+
+def modules(network: Network, blocks: list[Block], before: dict[str, float], after: dict[str, float]) -> list[Module]:
+    products = network.find(IntegerProduct)
+    return [
+        Module(
+            name, it.precision.weight_bits, it.precision.activation_bits, it.precision.kernel, before[path], after[path]
+        )
+        for block in blocks
+        for path, name in block.products.items()
+        if (it := products.get(path))
+    ]
+
+
+def kernel_notes(network: Network) -> list[str]:
+    """Where a width has no kernel of its own."""
+    notes = []
+    for precision in (product.precision for product in network.find(IntegerProduct).values()):
+        bits, kernel = precision.weight_bits, precision.kernel
+        if bits < {"int8": 7, "4-bit groups": 4, "8-bit groups": 7, "float": 32}[kernel]:
+            wider = {"int8": "8-bit", "4-bit groups": "4-bit", "8-bit groups": "8-bit", "float": "float"}[kernel]
+            notes.append(
+                f"{bits}-bit weights have no fast kernel here, so they run in the {wider} one with the same values. They "
+                f"are widened on loading: they save disk, and no memory or time over {wider} weights."
+            )
+        if precision.activation_bits and precision.activation_bits < 8:
+            notes.append(
+                f"No CPU kernel takes {precision.activation_bits}-bit activations, so they run in a wider one with the "
+                "same values. That is slower than 8 bits."
+            )
+    return list(dict.fromkeys(notes))
 
 
 def evidence(job: Job, checked: int) -> str:
@@ -61,8 +111,10 @@ def evidence(job: Job, checked: int) -> str:
         origin += f" (a random sample of {len(job.check):,}, to keep to the time)"
     text = (
         f"Quality was checked on {origin}. Neither they nor their near-duplicates were used to train or shape "
-        f"any candidate; {len(job.train):,} other rows were, without their labels."
+        f"any candidate; {len(job.train):,} other rows were{'' if job.trains_on_labels else ', without their labels'}."
     )
+    if isinstance(job.encoder, PromptEncoder):
+        return f"{text} A row is a passage of the text, of up to {job.encoder.inputs.max_length} tokens."
     if job.labels is None:
         return f"{text} No labels were used, so the measure is likeness to the original's own answers."
     return f"{text} If the original was trained on the checked rows, they flatter it and its copies."

@@ -14,9 +14,11 @@ from paring.errors import InputError
 from paring.options import Options
 from paring.plan.verdict import Judge, with_labels
 from paring.report.measurements import Evaluation, Measured, describe_machine
-from paring.runtime.encoding import run_rows
+from paring.runtime.encoders import run_rows
+from paring.runtime.images import ImageEncoder
 from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.predictor import Predictor, load
+from paring.runtime.prompts import PromptEncoder, in_pieces
 from paring.runtime.session import Session, file_megabytes
 from paring.runtime.timing import time_serving
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from paring.source.opening import Model
 
 _TIMING_SECONDS = 2.0
+_MOST_PASSAGES = 100  # each holds hundreds of predictions
 
 
 def evaluate(
@@ -37,7 +40,7 @@ def evaluate(
     text_column: str | Sequence[str] | None = Options.text_column,
     label_column: str | None = Options.label_column,
 ) -> Evaluation:
-    """Quality needs labels, or a model to compare `against`. Only the latter imports torch."""
+    """Quality needs labels, a language model, or a model to compare `against`. Only the last imports torch."""
     Options(batch_size=batch_size, serve_threads=serve_threads)
     predictor = load(folder, threads=serve_threads)
     task, encoder = predictor.task, predictor.encoder
@@ -46,8 +49,11 @@ def evaluate(
         text_column=text_column,
         label_column=label_column,
         usual_columns=predictor.manifest.text_columns,
+        labelled=not isinstance(encoder, PromptEncoder),
+        images=isinstance(encoder, ImageEncoder),
     )
-    rows = to_judge(rows, np.random.default_rng(0))
+    rows = encoder.passages(in_pieces(rows)) if isinstance(encoder, PromptEncoder) else rows
+    rows = to_judge(rows, np.random.default_rng(0)).take(slice(_MOST_PASSAGES if task.name == "generation" else None))
     rows, labels = (rows, None) if metric == task.likeness().name else with_labels(rows, task)
     if len(rows) < 2:
         raise InputError(f"Evaluating needs at least 2 rows; {rows.origin} has {len(rows)}.")
@@ -57,14 +63,15 @@ def evaluate(
         quality = score = None
         if against is not None:
             files["original"] = _export(against, predictor, rows, Path(scratch))
-            wanted = run_rows(Session(files["original"], serve_threads), encoder, rows)
-            outputs = run_rows(predictor.session, encoder, rows)
+            wanted = run_rows(task.digesting(Session(files["original"], serve_threads)), encoder, rows)
+            outputs = run_rows(task.digesting(predictor.session), encoder, rows)
             promised = predictor.manifest.report["quality"]
             floor = promised["floor"] if promised["metric"] == measure.name else measure.floor
             quality = Judge(task, measure, floor, wanted, labels)(outputs)
             score = quality.compressed
-        elif labels is not None:
-            score = 100 * measure.scorer(run_rows(predictor.session, encoder, rows), labels)(np.arange(len(rows)))
+        elif labels is not None or measure.relative:
+            outputs = run_rows(task.digesting(predictor.session), encoder, rows)
+            score = measure.shown(measure.scorer(outputs, outputs if labels is None else labels)(np.arange(len(rows))))
         del predictor  # its threads would spin on into the timing
         sessions = {name: Session(file, serve_threads, takes_turns=True) for name, file in files.items()}
         speeds = time_serving(sessions, encoder, rows, batch_size, _TIMING_SECONDS * len(files))

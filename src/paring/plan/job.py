@@ -1,21 +1,28 @@
 """Everything that is read and checked before the long work starts."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from paring.data.rows import Rows, read_rows
-from paring.data.split import FEWEST_CHECK_ROWS, split_rows, to_judge
+from paring.data.split import FEWEST_CHECK_ROWS, Split, split_rows, to_judge
 from paring.errors import InputError
 from paring.options import Options
 from paring.plan.original import choose_task
 from paring.plan.verdict import margin, rows_to_prove, with_labels
-from paring.runtime.encoding import Encoder
+from paring.runtime.encoders import Encoder
+from paring.runtime.encoding import TextEncoder
+from paring.runtime.prompts import PromptEncoder, in_pieces
 from paring.source.opening import Model, open_source
 from paring.source.source import Source
-from paring.tasks import task_named
+from paring.tasks import Generation, task_named
 from paring.tasks.task import Array, Metric, Task
+
+_COUNTED_ROWS = 10_000
 
 
 @dataclass(frozen=True)
@@ -31,24 +38,43 @@ class Job:
     check_is_given: bool
     metric: Metric
     floor: float
+    trains_on_labels: bool
 
 
-def prepare(model: Model, data: Any, eval_data: Any, tokenizer: Any, options: Options) -> Job:
+def prepare(
+    model: Model,
+    data: Any,
+    eval_data: Any,
+    options: Options,
+    tokenizer: Any,
+    image_processor: Any,
+    trains_on_labels: bool = False,
+) -> Job:
     if options.task:
         task_named(options.task)
-    columns: dict[str, Any] = {"text_column": options.text_column, "label_column": options.label_column}
-    # Training needs no labels, so they matter only where the checked rows come from.
-    rows = read_rows(data, labelled=eval_data is None, **columns)
-    given = None if eval_data is None else read_rows(eval_data, usual_columns=rows.text_columns, **columns)
+    source = open_source(model, options.task, tokenizer, image_processor)
+    generates, generator = source.task == "generation", np.random.default_rng(options.seed)
+    read = partial(
+        read_rows,
+        text_column=options.text_column,
+        label_column=options.label_column,
+        images=source.image_processor is not None,
+    )
+    # Labels matter only where the checked rows come from, unless they are trained on.
+    rows = read(data, labelled=(eval_data is None or trains_on_labels) and not generates)
+    given = None if eval_data is None else read(eval_data, usual_columns=rows.text_columns, labelled=not generates)
     if given is not None and rows.is_text and given.inputs.keys() != rows.inputs.keys():
         raise InputError(f"{rows.origin} and {given.origin} must both hold single texts, or both pairs.")
-    generator = np.random.default_rng(options.seed)
-    if given is not None:
-        given = to_judge(given, generator)
-    source = open_source(model, options.task, tokenizer)
-    split = split_rows(rows, given, generator)
     encoder = source.encoder(rows, options.max_length)
+    if isinstance(encoder, PromptEncoder):
+        pieces = split_rows(in_pieces(rows), given and in_pieces(given), generator, fewest_given=1)
+        train, steer, check = map(encoder.passages, (pieces.train, pieces.steer, pieces.check))
+        split = Split(train, steer, to_judge(check, generator))
+    else:
+        split = split_rows(rows, None if given is None else to_judge(given, generator), generator)
     task = choose_task(source, options.task, encoder, split.train)
+    if trains_on_labels:
+        _require_labels(split, task)
     check, labels = (split.check, None) if options.metric == task.likeness().name else with_labels(split.check, task)
     if len(check) < FEWEST_CHECK_ROWS:
         raise InputError(
@@ -75,4 +101,21 @@ def prepare(model: Model, data: Any, eval_data: Any, tokenizer: Any, options: Op
         given is not None,
         metric,
         floor,
+        trains_on_labels,
     )
+
+
+def _require_labels(split: Split, task: Task) -> None:
+    if not task.has_label_loss:
+        raise InputError(f"--fine-tune isn't available for {task.name}: its labels give no loss to train on.")
+    if not isinstance(task, Generation) and any(
+        with_labels(rows, task)[1] is None for rows in (split.train, split.steer)
+    ):
+        raise InputError(f"--fine-tune needs labels, and {split.train.origin} has none or too few.")
+
+
+def token_counts(job: Job, generator: np.random.Generator) -> Tensor | None:
+    """How often each token occurs in a sample of the training rows, if they are text."""
+    if not isinstance(job.encoder, TextEncoder | PromptEncoder):
+        return None
+    return torch.tensor(job.encoder.counts(job.train.take(generator.permutation(len(job.train))[:_COUNTED_ROWS])))

@@ -13,9 +13,12 @@ from paring.distillation.budget import Price, unit_step
 from paring.export.builder import OPSETS, Builder
 from paring.export.kernels import emit
 from paring.export.onnx_file import save
-from paring.graph.layers import IntegerLinear, Linear
+from paring.graph.layers import Linear
 from paring.graph.network import Network
+from paring.graph.rounding import Range
 from paring.graph.stack import Heads, Neurons, Stack, Sublayer
+from paring.quantization.calibrate import to_nearest
+from paring.runtime.precision import Precision
 from paring.runtime.session import Feed, Session
 from paring.runtime.timing import time_in_turns
 
@@ -113,6 +116,6 @@ def _blank(mixer: Heads | Neurons, units: int, width: int) -> Sublayer:
     nothing = Linear(torch.zeros(0, 0))
     layer = Sublayer("", nothing, mixer, nothing, norm_before=None, norm_after=nn.LayerNorm(width))
     layer.resize(units, width)
-    if units:
-        layer.expand, layer.project = (IntegerLinear(it.weight, it.bias, None) for it in (layer.expand, layer.project))
+    for side in ("expand", "project") if units else ():
+        setattr(layer, side, to_nearest(getattr(layer, side), Precision(), Range(8, torch.zeros(()), torch.zeros(()))))
     return layer

@@ -11,11 +11,13 @@ from paring.errors import InputError
 from paring.export.onnx_file import Exporter, convert, save
 from paring.graph.capture import FirstOutput, capture, explained
 from paring.graph.network import Network
-from paring.runtime.encoding import Encoder, TextEncoder
+from paring.runtime.encoders import Encoder
+from paring.runtime.encoding import TextEncoder
 from paring.runtime.manifest import MODEL_FILE
+from paring.runtime.prompts import PromptEncoder
 from paring.source.examples import made_up_batch
 from paring.source.source import Source
-from paring.tasks import task_named
+from paring.tasks import Generation, task_named
 from paring.tasks.task import Task
 from paring.train.devices import to_batch
 
@@ -30,6 +32,12 @@ class Original:
 @torch.no_grad()
 def choose_task(source: Source, asked: str | None, encoder: Encoder, rows: Rows) -> Task:
     """The task asked for, or the one that the model declares, or the one that its output's shape suggests."""
+    if "generation" in (asked, source.task):
+        if (asked or source.task) != source.task:
+            raise InputError(
+                f"--task {asked} doesn't fit {source.origin.name}: generation is for causal language models."
+            )
+        return Generation()
     batch = to_batch(encoder(rows.take(slice(2))).feed([0, 1]))
     with explained("fails on the data", "Check that the data is what its forward takes."):
         outputs = FirstOutput(source.module, list(batch))(*batch.values())
@@ -48,11 +56,16 @@ def choose_task(source: Source, asked: str | None, encoder: Encoder, rows: Rows)
 
 def export_original(source: Source, task: Task, encoder: Encoder, rows: Rows, folder: Path) -> Original:
     encoded = encoder(rows.take(np.arange(5) % len(rows)))
-    example = made_up_batch(encoder) if isinstance(encoder, TextEncoder) else to_batch(encoded.feed([0, 1, 2]))
+    is_text = isinstance(encoder, TextEncoder | PromptEncoder)
+    example = made_up_batch(encoder) if is_text else to_batch(encoded.feed([0, 1, 2]))
     if isinstance(source.module, Network):
         network = source.module.to_float()
         exporter = Exporter(network, example, task.output_name)
         return Original(network, exporter, exporter.write(source.module, folder / MODEL_FILE))
-    network, program = capture(source.module, example, [to_batch(encoded.feed(some)) for some in ([3], range(5))])
+    if isinstance(encoder, PromptEncoder):
+        checks = [encoded.feed([3]), encoder.made_up_step(1, 1, 9), encoder.made_up_step(2, 4, 0)]
+    else:
+        checks = [encoded.feed([3]), encoded.feed(range(5))]
+    network, program = capture(source.module, example, list(map(to_batch, checks)))
     file = save(convert(program, list(example), task.output_name), folder / MODEL_FILE)
     return Original(network, Exporter(network, example, task.output_name), file)

@@ -9,7 +9,7 @@ from paring.data.rows import text_rows
 from paring.graph.network import Network
 from paring.plan.job import Job
 from paring.plan.verdict import Judge
-from paring.runtime.encoding import run_rows, run_within
+from paring.runtime.encoders import run_rows, run_within
 from paring.tasks.task import Array
 from paring.train.augment import remix
 from paring.train.devices import run_network

@@ -13,26 +13,27 @@ from paring.tasks.task import Array, Metric, Scorer, Task
 
 _Z = 1.645  # one-sided 95%
 _RESAMPLES = 300
+_WORST_COST = 1e9
 # A class is harmed if it loses most of its rows, or significantly more than this many times the floor.
 _CLASS_FLOOR_FACTOR = 5
 _LEAST_CLASS_FLOOR = 10.0
 _FEWEST_CLASS_ROWS = 4
 
 
-def margin(standard_error: float, rows: int) -> float:
+def margin(standard_error: float, rows: int, counted: bool = True) -> float:
     """From a drop in points to its upper bound.
 
-    The added terms, of about one row each, make this follow the exact Poisson limit when few rows differ:
-    with none, it is the familiar 3 / rows.
+    Where rows are `counted`, added terms of about one row each make this follow the exact Poisson limit when
+    few of them differ: with none, it is the familiar 3 / rows.
     """
-    one_row = 100 / rows
+    one_row = 100 / rows * counted
     return _Z * math.hypot(standard_error, one_row) + 1.35 * one_row
 
 
-def rows_to_prove(drop: float, standard_error: float, rows: int, floor: float) -> int | None:
+def rows_to_prove(drop: float, standard_error: float, rows: int, floor: float, counted: bool = True) -> int | None:
     """About how many rows would bring the bound within the floor; None if no sensible number would."""
     needed = float(rows)
-    while drop + margin(standard_error * math.sqrt(rows / needed), round(needed)) > floor:
+    while drop + margin(standard_error * math.sqrt(rows / needed), round(needed), counted) > floor:
         needed *= 1.05
         if needed > 1e7:
             return None
@@ -45,6 +46,8 @@ def with_labels(rows: Rows, task: Task) -> tuple[Rows, Array | None]:
         return rows, None
     present = np.array([label is not None and str(label).strip() != "" for label in rows.labels])
     if not present.any():
+        return rows, None
+    if rows.labels_are_folders and not task.knows_any(rows.labels[present]):
         return rows, None
     labelled = rows if task.empty_label_counts else rows.take(present)
     assert labelled.labels is not None
@@ -63,25 +66,42 @@ class Judge:
 
     def drop(self, outputs: Array) -> float:
         rows = np.arange(len(outputs))
-        return 100 * (self._before(rows) - self._scorer(outputs)(rows))
+        return self.metric.loss(self._before(rows), self._scorer(outputs)(rows))
 
     def __call__(self, outputs: Array) -> Quality:
         count = len(outputs)
         usable = bool(np.isfinite(outputs).all())
-        after = self._scorer(outputs) if usable else lambda _: 0.0
-        original, compressed = (100 * float(scorer(np.arange(count))) for scorer in (self._before, after))
-        drop = round(original - compressed, 9)
+        after = self._scorer(outputs) if usable else lambda _: _WORST_COST * self.metric.relative
+        scores = [scorer(np.arange(count)) for scorer in (self._before, after)]
+        original, compressed = map(self.metric.shown, scores)
+        drop = round(self.metric.loss(*scores), 9)
         generator = np.random.default_rng(0)
         resamples = (generator.integers(count, size=count) for _ in range(_RESAMPLES))
-        standard_error = 100 * float(np.nanstd([self._before(rows) - after(rows) for rows in resamples]))
+        standard_error = float(np.nanstd([self.metric.loss(self._before(rows), after(rows)) for rows in resamples]))
         # The original itself needs no statistics.
-        bound = 0.0 if outputs is self.original else drop + margin(standard_error, count)
+        counted = not self.metric.relative
+        bound = 0.0 if outputs is self.original else drop + margin(standard_error, count, counted)
         harmed = self._harmed_classes(outputs)
         verdict: Verdict = "proven" if bound <= self.floor else "likely"
         if harmed or not usable or not drop <= self.floor:
             verdict = "missed"
-        needed = rows_to_prove(drop, standard_error, count, self.floor) if verdict == "likely" else None
-        return Quality(self.metric.name, original, compressed, drop, bound, self.floor, verdict, count, needed, harmed)
+        needed = rows_to_prove(drop, standard_error, count, self.floor, counted) if verdict == "likely" else None
+        unit = "percent" if self.metric.relative else "points"
+        closeness = self.task.closeness(outputs, self.original) if usable else {}
+        return Quality(
+            self.metric.name,
+            original,
+            compressed,
+            drop,
+            bound,
+            self.floor,
+            verdict,
+            count,
+            needed,
+            harmed,
+            unit,
+            closeness,
+        )
 
     @cached_property
     def _before(self) -> Scorer:

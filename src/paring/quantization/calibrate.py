@@ -1,128 +1,209 @@
-"""Choosing scales and offsets by least error, from what each product sees on sample data."""
+"""Choosing scales and offsets by least error, from what each part sees on sample data."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx
 
 from paring.graph.capture import Batch
-from paring.graph.layers import ACTIVATION_LIMIT, WEIGHT_LIMIT, IntegerLinear, IntegerTable, Linear, Table
+from paring.graph.integers import IntegerProduct, IntegerSum
+from paring.graph.layers import Convolution, Linear, Product, Sum, by_input, times_inputs
 from paring.graph.network import Network
+from paring.graph.rounding import Range
+from paring.graph.trace import operator
+from paring.quantization.markers import marking
+from paring.quantization.weights import spanning
+from paring.runtime.precision import Precision
 
-# Smaller matrices and tables gain nothing from integers, and a model's last product is often one of them.
+# Smaller matrices gain nothing from integers, and a model's last product is often one of them.
 _SMALLEST_WEIGHT = 4096
-_SMALLEST_TABLE_ENTRIES = 1000
-_FINE_SHARE = 1 / 20  # of a table's entries
 _SAMPLES_PER_BATCH = 192
-# Smoothing is one more pass over the activations, so it is used only where the error is large without it.
+# A spread is one more pass over the activations, so it is used only where the error is large without it.
 _ERROR_WORTH_SMOOTHING = 1e-3
+_OUTPUT_ERROR_WORTH_SPREADING = 0.05
+_LARGEST_BIAS_STEPS = 2**24
 
 
-@torch.no_grad()
-def quantize_tables(network: Network, bits: int, token_counts: Tensor | None = None) -> None:
-    """Replace the large float embedding tables, in place. No entry is ever dropped.
+@dataclass(frozen=True)
+class Seen:
+    """Some of a tensor's values, and its extremes. Both are (any, channels)."""
 
-    A few tokens make up most of any text, so in a table of tokens the commonest keep 8 bits.
-    """
-    for path, table in network.find(Table).items():
-        if len(table.weight) >= _SMALLEST_TABLE_ENTRIES:
-            mean = table.weight.mean(0)
-            blocks = [_signed_codes(block - mean, bits) for block in table.weight.split(512)]
-            codes, scale = map(torch.cat, zip(*blocks, strict=True))
-            if token_counts is not None and len(token_counts) <= len(codes):
-                counts, tokens = token_counts.to(mean.device).topk(int(len(token_counts) * _FINE_SHARE))
-                common = tokens[counts > 0]
-                codes[common], scale[common] = _signed_codes(table.weight[common] - mean, 8)
-            network.set_submodule(path, IntegerTable(codes, scale, mean, bits))
+    samples: Tensor
+    extremes: Tensor
+    places: int = 0  # the axes that follow the channels
 
 
-def _signed_codes(entries: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Codes (entries, width) and scales (entries, 1), found by alternating least squares."""
-    lowest, highest = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
-    widest = entries.abs().amax(1, keepdim=True) / highest
-    # With few levels, clipping the tails costs less than the coarser steps that would cover them.
-    scale = torch.minimum(widest, entries.square().mean(1, keepdim=True).sqrt() * 0.36).clamp(min=1e-12)
-    for _ in range(3):
-        codes = (entries / scale).round().clamp(lowest, highest)
-        fitted = (codes * entries).sum(1, keepdim=True) / codes.square().sum(1, keepdim=True).clamp(min=1)
-        scale = fitted.clamp(min=1e-12)
-    return codes.to(torch.int8), scale
-
-
-@torch.no_grad()
 def quantize_products(network: Network, batches: Iterable[Batch]) -> None:
-    """Replace the large float products by integer ones, in place."""
-    products = {path: p for path, p in network.find(Linear).items() if p.weight.numel() >= _SMALLEST_WEIGHT}
-    samples: dict[str, list[Tensor]] = defaultdict(list)
-    extremes: dict[str, list[Tensor]] = defaultdict(list)
-
-    def mark(path: str, _: nn.Module, inputs: tuple[Tensor]) -> None:
-        values = inputs[0].flatten(0, -2)
-        # An even spread, not a stride: a stride could meet the same position in every row.
-        chosen = torch.randperm(len(values), generator=generator)[:_SAMPLES_PER_BATCH]
-        samples[path].append(values[chosen].float())
-        extremes[path].append(torch.stack([values.amin(0), values.amax(0)]).float())
-
-    generator = torch.Generator().manual_seed(0)
-    with ExitStack() as markers:
-        for path, product in products.items():
-            markers.enter_context(product.register_forward_pre_hook(partial(mark, path)))
-        for batch in batches:
-            network(**batch)
-    for path in list(samples):
-        network.set_submodule(path, calibrate(products[path], torch.cat(samples.pop(path)), torch.cat(extremes[path])))
+    """Replace the convolutions and the large matrix products by 8-bit ones, in place."""
+    products = network.find(Product).items()
+    large = [path for path, it in products if isinstance(it, Convolution) or it.weight.numel() >= _SMALLEST_WEIGHT]
+    calibrate_network(network, batches, dict.fromkeys(large, Precision()))
 
 
 @torch.no_grad()
-def calibrate(product: Linear, samples: Tensor, extremes: Tensor) -> IntegerLinear:
-    """The integer form of a product, given some of its inputs and their extremes, both (any, inputs)."""
-    plain, error = _fit(product, samples, extremes, None)
-    if error < _ERROR_WORTH_SMOOTHING:
-        return plain
-    smoothed, smoothed_error = _fit(product, samples, extremes, _smoothing(product.weight, extremes))
-    return smoothed if smoothed_error < error / 2 else plain
+def calibrate_network(
+    network: Network, batches: Iterable[Batch], precisions: Mapping[str, Precision], plain: Collection[str] = ()
+) -> None:
+    """Replace these products by integer ones, in place, with each weight rounded to the nearest code.
+
+    The weights of those in `plain` take no spread.
+    """
+    products = network.find(Product)
+    ranged = [path for path, precision in precisions.items() if precision.fixed_range]
+    sums = network.find(Sum) if any(isinstance(products[path], Convolution) for path in ranged) else {}
+    inputs, outputs = _mark(network, [*ranged, *sums], batches)
+    for path, precision in precisions.items():
+        if path in inputs:
+            network.set_submodule(
+                path, calibrate(products[path], precision, inputs[path], outputs[path], path in plain)
+            )
+        elif not precision.fixed_range:
+            network.set_submodule(path, to_nearest(products[path], precision))
+    for path, total in sums.items():
+        network.set_submodule(path, IntegerSum(total.relu, _output_range(outputs[path])))
+    _share_ranges(network)
 
 
-def _smoothing(weight: Tensor, extremes: Tensor) -> Tensor:
-    """Factors for the input channels that share their spread between activations and weights."""
-    reach, gain = extremes.abs().amax(0), weight.abs().amax(0)
+def _mark(network: Network, paths: list[str], batches: Iterable[Batch]) -> tuple[dict[str, Seen], dict[str, Seen]]:
+    """What goes into each part, and what comes out."""
+    marks: dict[tuple[str, int], list[Seen]] = defaultdict(list)
+    generator = torch.Generator().manual_seed(0)
+
+    def mark(path: str, *tensors: Tensor) -> None:
+        for side, tensor in enumerate(tensors):
+            places = 0 if isinstance(network.get_submodule(path), Linear) else tensor.ndim - 2
+            values = tensor.movedim(-1 - places, -1).reshape(-1, tensor.shape[-1 - places])
+            # An even spread, not a stride: a stride could meet the same position in every row.
+            chosen = torch.randperm(len(values), generator=generator)[:_SAMPLES_PER_BATCH]
+            marks[path, side].append(Seen(values[chosen], torch.stack([values.amin(0), values.amax(0)]), places))
+
+    with marking(network, paths, mark):
+        for batch in batches if paths else ():
+            network(**batch)
+    sides: tuple[dict[str, Seen], dict[str, Seen]] = {}, {}
+    for (path, side), seen in marks.items():
+        samples, extremes = torch.cat([it.samples for it in seen]), torch.cat([it.extremes for it in seen])
+        sides[side][path] = Seen(samples.float(), extremes.float(), seen[0].places)
+    return sides
+
+
+def least_scale(bias: Tensor, input: Range | None, output: Range | None) -> Tensor:
+    """(outputs, 1). A convolution's bias is counted in steps, and even a dead channel's must fit in 32 bits."""
+    return (bias.abs() / input.scale() / _LARGEST_BIAS_STEPS if input and output else bias * 0).clamp(min=1e-20)[
+        :, None
+    ]
+
+
+def with_spread(product: Product, input: Range | None) -> Tensor:
+    """The weight that the codes stand for."""
+    weight = product.weight.detach()
+    return weight if input is None or input.spread is None else times_inputs(weight, input.spread, product.form.groups)
+
+
+@torch.no_grad()
+def to_nearest(
+    product: Product, precision: Precision, input: Range | None = None, output: Range | None = None
+) -> IntegerProduct:
+    weight = with_spread(product, input).flatten(1)
+    grid = spanning(weight, precision, least_scale(product.bias, input, output))
+    return IntegerProduct(
+        product.form,
+        precision,
+        codes=grid.nearest(weight).reshape(product.weight.shape),
+        log_scale=grid.log_scale,
+        zero=grid.zero,
+        bias=product.bias.clone(),
+        input=input,
+        output=output,
+    )
+
+
+@torch.no_grad()
+def calibrate(
+    product: Product, precision: Precision, inputs: Seen, outputs: Seen, plain: bool = False
+) -> IntegerProduct:
+    """The integer form of a product whose activations have a fixed range."""
+    output = _output_range(outputs) if isinstance(product, Convolution) else None
+    even, error = _fit(product, precision, inputs, None, output)
+    if plain or error < _ERROR_WORTH_SMOOTHING * float(outputs.samples.var(0, correction=0).sum()):
+        return even
+    smoothed, smoothed_error = _fit(product, precision, inputs, _smoothing(product, inputs), output)
+    return smoothed if smoothed_error < error / 2 else even
+
+
+def _smoothing(product: Product, inputs: Seen) -> Tensor:
+    """Steps for the input channels that share their spread between activations and weights."""
+    reach, gain = inputs.extremes.abs().amax(0), by_input(product.weight, product.form.groups).abs().amax(1)
     # A channel that was quiet in the sample may not be later, so none is amplified past the typical one.
     reach = reach.clamp(min=float(reach.median()) + 1e-12)
-    return (gain.clamp(min=float(gain.max()) * 1e-4 + 1e-12) / reach).sqrt()
+    return (reach / gain.clamp(min=float(gain.max()) * 1e-4 + 1e-12)).sqrt()
 
 
-def _fit(product: Linear, samples: Tensor, extremes: Tensor, smoothing: Tensor | None) -> tuple[IntegerLinear, float]:
-    """An integer product, and its squared error as a share of the float output's variance."""
-    factors = torch.ones_like(samples[0]) if smoothing is None else smoothing
-    integer = IntegerLinear(product.weight / factors, product.bias.clone(), smoothing)
-    integer.log_weight_scale.copy_((integer.weight.abs().amax(1).clamp(min=1e-12) / WEIGHT_LIMIT).log())
-    inputs = samples * factors
-    scale, zero_point = _input_range(inputs, extremes * factors, integer.weight.square().sum(0))
-    integer.log_input_scale.copy_(scale.log())
-    integer.input_offset.copy_(zero_point)
-    rounded = (integer.input_codes(samples) - zero_point) * scale
-    weight = integer.weight_codes() * integer.weight_scale()[:, None]
-    integer.bias.add_(integer.weight @ inputs.mean(0) - weight @ rounded.mean(0))
+def _fit(
+    product: Product, precision: Precision, inputs: Seen, spread: Tensor | None, output: Range | None
+) -> tuple[IntegerProduct, float]:
+    """An integer product, and the variance of its error, summed over its outputs."""
+    assert precision.activation_bits
+    groups, samples = product.form.groups, inputs.samples
+    gain = by_input(product.weight, groups).square().sum(1)
+    grid, rounded = _least_error_range(inputs, precision.activation_bits, gain, spread)
+    integer = to_nearest(product, precision, grid, output)
+    weight = integer.float_weight()
+    shift = times_inputs(product.weight, samples.mean(0), groups) - times_inputs(weight, rounded.mean(0), groups)
+    integer.bias.add_(shift.flatten(1).sum(1))
     # Rounding errors are close to independent, so their effects add up without a full product.
-    error = (rounded - inputs).var(0, correction=0) @ weight.square().sum(0)
-    error += inputs.var(0, correction=0) @ (weight - integer.weight).square().sum(0)
-    signal = product(samples[:: len(samples) // 128 + 1]).float().var(0, correction=0).sum()
-    return integer, float(error / signal.clamp(min=1e-20))
+    of_weights = samples.var(0, correction=0) @ by_input(weight - product.weight, groups).square().sum(1)
+    remaining = 0.25 if precision.weight_bits < 7 else 1.0  # once narrow weights are compensated
+    return integer, float((rounded - samples).var(0, correction=0) @ gain + remaining * of_weights)
 
 
-def _input_range(samples: Tensor, extremes: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and zero point with the least error, each channel counting by its effect on the output."""
+def _output_range(outputs: Seen) -> Range:
+    """One range for all channels, unless that would drown the quiet ones."""
+    variance = outputs.samples.var(0, correction=0)
+    even, rounded = _least_error_range(outputs, 8, torch.ones_like(variance), None)
+    noise = (rounded - outputs.samples).square().mean(0)
+    if float((noise / variance.clamp(min=1e-30)).clamp(max=1).median()) < _OUTPUT_ERROR_WORTH_SPREADING:
+        return even
+    reach = outputs.extremes.abs().amax(0)
+    spread = reach.clamp(min=float(reach.median()) + 1e-12)
+    return _least_error_range(outputs, 8, spread**-2, spread)[0]
+
+
+def _least_error_range(seen: Seen, bits: int, gain: Tensor, spread: Tensor | None) -> tuple[Range, Tensor]:
+    """The range with the least error, each channel counting by its `gain`; and the samples as it rounds them."""
+    top, extremes = 2**bits - 1, seen.extremes if spread is None else seen.extremes / spread
     low, high = extremes.min().clamp(max=0), extremes.max().clamp(min=0)
-    ranges = []
-    for share in (1.0, 0.8, 0.6):
+
+    def candidate(share: float) -> Range:
         # Only the longer side is cut short: after an activation, the other has no tail.
         reach = share * torch.maximum(-low, high)
         start, end = low.clamp(min=-reach), high.clamp(max=reach)
-        scale = ((end - start) / ACTIVATION_LIMIT).clamp(min=1e-12)
-        zero_point = (-start / scale).round()
-        rounded = (samples / scale).round_().clamp_(-zero_point, ACTIVATION_LIMIT - zero_point).mul_(scale)
-        ranges.append((float(rounded.sub_(samples).square_().sum(0) @ gain), scale, zero_point))
-    return min(ranges, key=lambda choice: choice[0])[1:]
+        scale = ((end - start) / top).clamp(min=1e-12)
+        return Range(bits, scale.log(), (-start / scale).round(), spread)
+
+    candidates = (candidate(0.8**cuts) for cuts in range(3 + 3 * (8 - bits)))
+    best = min(candidates, key=lambda grid: float((grid(seen.samples) - seen.samples).square_().sum(0) @ gain))
+    rounded = best(seen.samples)
+    best.spread = None if spread is None else spread.view(-1, *[1] * seen.places)
+    return best, rounded
+
+
+def _share_ranges(network: Network) -> None:
+    """A convolution that reads 8-bit codes takes them as they are, so that they pass from kernel to kernel."""
+
+    def part(node: fx.Node) -> object:
+        return network.body.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+    calls = network.body.graph.find_nodes(op="call_module")
+    for node in calls:
+        reader, source = part(node), node.all_input_nodes[0]
+        while operator(source) == "max_pool2d":
+            source = source.all_input_nodes[0]
+        given = getattr(part(source), "output", None)
+        alone = sum(call.target == node.target for call in calls) == 1
+        if not (alone and given and isinstance(reader, IntegerProduct) and reader.output and reader.input):
+            continue
+        if reader.input.bits == 8 and reader.input.spread is None and given.spread is None:
+            reader.input = given

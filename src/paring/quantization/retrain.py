@@ -1,36 +1,133 @@
-"""Retraining an integer network with a float model's outputs as its targets."""
+"""Retraining through the rounding, within limits, keeping the best state."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
 
+import torch
+from torch import Tensor, nn
+
+from paring.graph.integers import IntegerProduct
 from paring.graph.network import Network
+from paring.graph.rounding import Range
 from paring.train.lessons import Lessons
 from paring.train.loop import Period, Progress, train
 
-_LEARNING_RATE = 1e-5
-# Scales are logarithms and offsets are in whole steps, so both need larger strides than the weights.
-_STRIDES = {"log_weight_scale": 3.0, "log_input_scale": 100.0, "input_offset": 1000.0}
+_Lesson = TypeVar("_Lesson")
+
+_CHECKS = 4
+_FEWEST_STEPS_BETWEEN_CHECKS = 20
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Learning rates, free of each layer's scale."""
+
+    codes: float  # in steps of the grid
+    scales: float  # the weights', as logarithms; biases follow them
+    ranges: float  # the activations' scales, as logarithms; offsets follow them
+
+    def of(self, parts: nn.Module) -> dict[Tensor, float]:
+        rates: dict[Tensor, float] = dict.fromkeys(parts.parameters(), self.scales / 3)
+        for part in parts.modules():
+            if isinstance(part, IntegerProduct):
+                length = float(part.float_weight().detach().flatten(1).norm(dim=1).mean())
+                rates |= {part.weight: self.codes, part.log_scale: self.scales, part.bias: self.scales / 3 * length}
+            elif isinstance(part, Range):
+                rates |= {part.log_scale: self.ranges, part.offset: 10 * self.ranges}
+        return rates
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Retraining ends with the period, after this many steps, or once the error is under the threshold."""
+
+    period: Period
+    steps: float = math.inf
+    threshold: float = 0.0
+
+
+class _Stint:
+    """How far along a retraining is, by whichever limit is nearer."""
+
+    def __init__(self, period: Period, most_steps: float) -> None:
+        self._period, self._most_steps, self.steps = period, most_steps, 0
+
+    def left(self) -> float:
+        return self._period.left() if self.steps < self._most_steps else 0.0
+
+    def done(self) -> float:
+        return max(self._period.done(), self.steps / self._most_steps)
 
 
 def retrain(
-    network: Network,
-    lessons: Lessons,
+    parts: nn.Module,
+    lessons: Iterator[_Lesson],
+    loss: Callable[[_Lesson], Tensor],
     *,
-    error: Callable[[Network], float],
-    period: Period,
+    error: Callable[[], float],
+    rates: dict[Tensor, float],
+    limits: Limits,
     progress: Progress,
-) -> Network:
-    """Train weights, scales and offsets for the period. Returns whichever state has the lower `error`."""
-    before = error(network)
-    measuring = period.length - period.left()
-    trained = network.copy()
-    training = Period.lasting(period.left() - measuring)
+) -> bool:
+    """Train in place, and leave the state in which `error` was lowest. False if that is the first one."""
+    parameters = {name: parameter for name, parameter in parts.named_parameters() if parameter.requires_grad}
+    started = Period.lasting(0)
+    first = lowest = error()
+    best = [parameter.detach().clone() for parameter in parameters.values()]
+    # As long as that check took is left for the last one.
+    stint = _Stint(Period.lasting(limits.period.left() + started.left()), limits.steps)
+
+    def check() -> None:
+        nonlocal lowest
+        if (found := error()) < lowest:
+            lowest = found
+            torch._foreach_copy_(best, [parameter.detach() for parameter in parameters.values()])
+
+    def checked_lessons() -> Iterator[_Lesson]:
+        last_share, last_step = 0.0, 0
+        for lesson in lessons:
+            if stint.done() - last_share >= 1 / _CHECKS and stint.steps - last_step >= _FEWEST_STEPS_BETWEEN_CHECKS:
+                check()
+                last_share, last_step = stint.done(), stint.steps
+            if lowest <= limits.threshold:
+                return
+            stint.steps += 1
+            yield lesson
+
     train(
-        trained,
-        lessons,
-        lessons.teacher.loss,
-        rate=lambda: _LEARNING_RATE * (1 - training.done()),
-        period=training,
-        progress=lambda step: progress(f"Retraining in integers: {step}"),
-        faster=lambda name: _STRIDES.get(name.rpartition(".")[2], 1.0),
+        parts,
+        checked_lessons(),
+        lambda _, lesson: loss(lesson) / max(first, 1e-12),
+        rate=lambda: 1 - stint.done(),
+        period=stint,
+        progress=progress,
+        faster=lambda name: rates[parameters[name]],
+        epsilon=1e-14,  # one code has a tiny effect on the loss
     )
-    return trained if error(trained) < before else network
+    if stint.steps:
+        check()
+    torch._foreach_copy_([parameter.detach() for parameter in parameters.values()], best)
+    return lowest < first
+
+
+def retrain_at_once(
+    network: Network, lessons: Lessons, *, error: Callable[[Network], float], period: Period, progress: Progress
+) -> bool:
+    """Retrain all of a small 8-bit network in place, on a teacher's lessons. False if that gained nothing."""
+    products = network.find(IntegerProduct).values()
+    for product in products:
+        product.thaw()
+    gained = retrain(
+        network,
+        lessons,
+        lambda lesson: lessons.teacher.loss(network, lesson),
+        error=lambda: error(network),
+        rates=Rates(codes=0.004, scales=3e-5, ranges=1e-3).of(network),
+        limits=Limits(period),
+        progress=lambda step: progress(f"Retraining in integers: {step}"),
+    )
+    for product in products:
+        product.settle()
+    return gained

@@ -1,7 +1,7 @@
 """What was measured. All of it comes from exported files in ONNX Runtime."""
 
 import platform
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ Verdict = Literal["proven", "likely", "missed"]
 
 @dataclass(frozen=True)
 class Quality:
-    """A paired comparison with the original, in points."""
+    """A paired comparison with the original."""
 
     metric: str
     original: float
@@ -24,6 +24,8 @@ class Quality:
     rows: int
     rows_to_prove: int | None  # for "likely": how many rows would prove the same estimate
     harmed_classes: list[str]
+    unit: str  # of the drop, its bound and the floor: "points" lost, or "percent" of a rise
+    closeness: dict[str, float]  # finer figures of likeness to the original
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,18 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Module:
+    """A product. Its errors are squared gaps to its float twin's output, as shares of that output's square."""
+
+    name: str
+    weight_bits: int
+    activation_bits: int | None
+    kernel: str
+    error_before: float  # retraining
+    error_after: float
+
+
+@dataclass(frozen=True)
 class Report:
     source: str
     task: str
@@ -63,6 +77,9 @@ class Report:
     notes: list[str]
     machine: str
     seconds: float
+    method: Literal["compress", "quantize"] = "compress"
+    modules: list[Module] = field(default_factory=list)
+    unmet: str | None = None  # a budget or a floor that was asked for, and how far off the result is
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from paring.runtime.timing import CACHED_TOKENS
+
 if TYPE_CHECKING:
     from paring.report.measurements import Measured, Quality, Report
 
@@ -13,11 +15,14 @@ def headline(report: Report) -> str:
         return "No gain: nothing that holds the floor is faster here. The output is the original, in float."
     shrink = report.original.megabytes / report.compressed.megabytes
     size = f"{shrink:.1f}x smaller" if shrink >= 1.05 else f"{report.compressed.megabytes:.1f} MB"
-    return f"{report.verdict.capitalize()}: within the floor, {report.speedup:.1f}x faster and {size}."
+    speed = f"{report.speedup:.1f}x faster" if report.speedup >= 1.05 else f"no faster ({report.speedup:.2f}x)"
+    side = "outside" if report.verdict == "missed" else "within"
+    return f"{report.verdict.capitalize()}: {side} the floor, {speed} and {size}."
 
 
 def explain(quality: Quality) -> str:
-    change = f"{abs(quality.drop):.2f} points {'lower' if quality.drop > 0 else 'higher'}"
+    lower = quality.compressed < quality.original
+    change = f"{abs(quality.drop):.2f} {quality.unit} {'lower' if lower else 'higher'}"
     text = (
         f"On {quality.rows:,} rows, {quality.metric} is {change if quality.drop else 'unchanged'}; the floor allows "
         f"a loss of {quality.floor:g}. With 95% confidence the loss is at most {quality.bound:.2f}."
@@ -38,7 +43,9 @@ def comparison(model: Measured, original: Measured | None) -> list[list[str]]:
         lines.append([what, *(shown if original else shown[1:2])])
 
     if quality := model.quality:
-        add(quality.metric.capitalize(), quality.original, quality.compressed, 2, f"{0.0 - quality.drop:+.2f}")
+        change = f"{quality.drop:+.2f}%" if quality.unit == "percent" else f"{0.0 - quality.drop:+.2f}"
+        add(quality.metric.capitalize(), quality.original, quality.compressed, 2, change)
+        lines += [[name, "", f"{value:.4g}", ""] for name, value in quality.closeness.items() if original]
     base = original or model
     for old, new in zip(base.speeds, model.speeds, strict=True):
         batch = f"Batch {new.batch_size}"
@@ -50,7 +57,16 @@ def comparison(model: Measured, original: Measured | None) -> list[list[str]]:
     return lines
 
 
-CANDIDATE_COLUMNS = ["Candidate", "Verdict", "Points lost", "95% bound", "Speed-up", "MB"]
+def timing(task: str) -> str:
+    """What a timed row is."""
+    if task == "generation":
+        return f"A timed row is one generated token, after up to {CACHED_TOKENS} cached ones."
+    return "Times leave out tokenizing, and decoding images."
+
+
+def candidate_columns(report: Report) -> list[str]:
+    lost = "Percent up" if report.quality.unit == "percent" else "Points lost"
+    return ["Candidate", "Verdict", lost, "95% bound", "Speed-up", "MB"]
 
 
 def candidate_lines(report: Report) -> list[list[str]]:

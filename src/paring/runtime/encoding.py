@@ -1,9 +1,7 @@
-"""Rows to the arrays that a model takes, batched by length."""
+"""Texts and arrays to the batches that a model takes, grouped by length."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +11,9 @@ from paring.data.rows import UNNAMED, Rows
 from paring.errors import InputError
 from paring.runtime.session import Feed
 
-_ROWS_AT_ONCE = 4096
-_ROWS_BETWEEN_LOOKS_AT_THE_CLOCK = 200
-_SERVING_TOKENS = 1024  # the most in one batch: more no longer fits a core's cache
+SERVING_TOKENS = 1024  # the most in one batch: more no longer fits a core's cache
+_SHORT_SENTENCE = 16
+_PIXELS_IN_A_TOKEN = 392
 
 
 @dataclass(frozen=True)
@@ -55,6 +53,11 @@ class ArrayInput:
     highest: int | None
 
 
+def image_length(size: Sequence[int]) -> int:
+    """What an image counts as, in tokens, so that it makes a batch of a usual size."""
+    return max(_SHORT_SENTENCE, int(np.prod(size)) // _PIXELS_IN_A_TOKEN)
+
+
 class TextEncoder:
     def __init__(self, tokenizer: Tokenizer, inputs: TextInputs) -> None:
         self.tokenizer = tokenizer
@@ -64,7 +67,7 @@ class TextEncoder:
 
     def __call__(self, rows: Rows) -> Encoded:
         if not rows.is_text:
-            raise InputError(f"The model takes text, and {rows.origin} holds numbers.")
+            raise InputError(f"The model takes text, and {rows.origin} holds none.")
         columns = [column.tolist() for column in rows.inputs.values()]
         if self.inputs.pairs and len(columns) == 1:
             raise InputError(f"The model was made for pairs of texts, and {rows.origin} has single ones.")
@@ -89,7 +92,7 @@ class TextEncoder:
     def counts(self, rows: Rows) -> NDArray[np.intp]:
         """How often each token of the vocabulary occurs in the rows."""
         encoded = self(rows)
-        ids = [encoded.feed(batch)["input_ids"].ravel() for batch in encoded.by_length(_SERVING_TOKENS)]
+        ids = [encoded.feed(batch)["input_ids"].ravel() for batch in encoded.by_length(SERVING_TOKENS)]
         return np.bincount(np.concatenate(ids), minlength=self.tokenizer.get_vocab_size())
 
 
@@ -105,37 +108,7 @@ class ArrayEncoder:
             if name not in given or given[name].ndim != len(spec.shape) + 1:
                 raise InputError(f"The model needs an input {name!r} with rows shaped like {tuple(spec.shape)}.")
         arrays = {name: given[name].astype(spec.dtype, copy=False) for name, spec in self.inputs.items()}
-        # An image or a vector counts as a short sentence, so that it makes a batch of a usual size.
         first = next(iter(arrays.values()))
-        length = first.shape[1] if first.ndim == 3 or (first.dtype.kind == "i" and first.ndim == 2) else 16
+        is_sequence = first.ndim == 3 or (first.dtype.kind == "i" and first.ndim == 2)
+        length = first.shape[1] if is_sequence else image_length(first.shape[2:])
         return Encoded(np.full(len(rows), length), lambda chosen: {k: v[chosen] for k, v in arrays.items()})
-
-
-Encoder = TextEncoder | ArrayEncoder
-
-
-def run_rows(model: Callable[[Feed], NDArray[Any]], encoder: Encoder, rows: Rows) -> NDArray[Any]:
-    """The model's outputs for the rows, in their order."""
-    return np.concatenate(list(run_chunks(model, encoder, rows)))
-
-
-def run_within(model: Callable[[Feed], NDArray[Any]], encoder: Encoder, rows: Rows, seconds: float) -> NDArray[Any]:
-    """The outputs for as many of the first rows as take about `seconds`."""
-    end = time.monotonic() + seconds
-    chunks = []
-    for chunk in run_chunks(model, encoder, rows, _ROWS_BETWEEN_LOOKS_AT_THE_CLOCK):
-        chunks.append(chunk)
-        if time.monotonic() > end:
-            break
-    return np.concatenate(chunks)
-
-
-def run_chunks(
-    model: Callable[[Feed], NDArray[Any]], encoder: Encoder, rows: Rows, size: int = _ROWS_AT_ONCE
-) -> Iterator[NDArray[Any]]:
-    """The outputs for `size` rows at a time, so that memory follows the chunk."""
-    for start in range(0, len(rows), size):
-        encoded = encoder(rows.take(slice(start, start + size)))
-        batches = list(encoded.by_length(_SERVING_TOKENS))
-        outputs = np.concatenate([model(encoded.feed(batch)) for batch in batches])
-        yield outputs[np.argsort(np.concatenate(batches))]

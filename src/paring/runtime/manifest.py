@@ -1,20 +1,23 @@
 """`paring.json`: what an output folder holds, and how it was made."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
 from paring.errors import InputError, first_line
-from paring.runtime.encoding import ArrayInput, TextInputs
+from paring.runtime.encoders import Inputs
+from paring.runtime.precision import Precision
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "paring.json"
 MODEL_FILE = "model.onnx"
 # Not `model.safetensors`: transformers would open that, and silently fill the gaps with random weights.
 WEIGHTS_FILE = "paring.safetensors"
+
+Kind = Literal["classifier", "embedder", "image-classifier", "language-model", "module"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Origin:
     """The original model. `kind` says how its skeleton is rebuilt; a user's module is never imported."""
 
     name: str
-    kind: Literal["classifier", "embedder", "module"]
+    kind: Kind
     revision: str | None = None
     pooling: Pooling | None = None
 
@@ -50,8 +53,9 @@ class Edits:
     units: dict[str, int]
     widths: dict[str, int]  # of the stacks that were narrowed
     folded: list[str]  # those of them whose embeddings were narrowed too
-    integer_products: list[str]
     table_bits: dict[str, int]
+    precisions: dict[str, Precision] = field(default_factory=dict)  # of the integer products
+    tied: dict[str, str] = field(default_factory=dict)  # tables that read a product's weight, and that product
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +63,7 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     task: str
     classes: list[str]
-    inputs: TextInputs | dict[str, ArrayInput]
+    inputs: Inputs
     text_columns: list[str]
     source: Origin
     edits: Edits

@@ -24,7 +24,10 @@ class Session:
         self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def __call__(self, feed: Feed) -> NDArray[np.float32]:
-        return self._session.run(None, feed)[0]
+        return self.all_outputs(feed)[0]
+
+    def all_outputs(self, feed: Feed) -> list[NDArray[np.float32]]:
+        return self._session.run(None, feed)
 
 
 def file_megabytes(path: Path) -> float:

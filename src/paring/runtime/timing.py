@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from paring.data.rows import Rows
-from paring.runtime.encoding import Encoder
+from paring.runtime.encoders import Encoder
+from paring.runtime.prompts import PromptEncoder
 from paring.runtime.session import Feed
 
 THROUGHPUT_BATCH = 32
+CACHED_TOKENS = 128  # behind the token that a language model is timed on
 _SETTLING_SHARE = 0.002
 _Key = TypeVar("_Key")
 
@@ -27,8 +29,10 @@ class Speed:
 
 
 def serving_feeds(encoder: Encoder, rows: Rows, batch_size: int) -> list[Feed]:
-    """Batches as a server meets them: rows in random order, padded to the longest."""
-    batches = max(2, 512 // batch_size)
+    """Batches as a server meets them: rows in random order, padded to the longest. For a language model, one token."""
+    if isinstance(encoder, PromptEncoder):
+        return [encoder.made_up_step(batch_size, 1, min(CACHED_TOKENS, encoder.inputs.context - 1))]
+    batches = max(2, (32 if rows.is_images else 512) // batch_size)
     order = np.resize(np.random.default_rng(0).permutation(len(rows)), batches * batch_size)
     encoded = encoder(rows.take(order))
     return [encoded.feed(batch) for batch in np.arange(len(order)).reshape(batches, -1)]

@@ -3,33 +3,36 @@
 import torch
 from torch import Tensor
 
-from paring.graph.layers import IntegerLinear, IntegerTable, Linear, Table
+from paring.graph.integers import IntegerProduct, IntegerSum, IntegerTable, TiedTable
+from paring.graph.layers import Linear, Product, Sum, Table
 from paring.graph.network import Network
+from paring.graph.rounding import Range, from_nibbles, to_nibbles
 from paring.graph.stack import Stack
 from paring.runtime.manifest import Edits
 
 
 @torch.no_grad()
 def take_apart(network: Network) -> tuple[Edits, dict[str, Tensor]]:
-    """Integer weights are stored as their codes; 4-bit codes two to a byte, and fine entries apart."""
-    products, tables = network.find(IntegerLinear), network.find(IntegerTable)
+    """Integer weights are stored as their codes; up to 4 bits, two to a byte, and a table's fine entries apart."""
+    products, tables = network.find(IntegerProduct), network.find(IntegerTable)
     tensors = dict(network.state_dict())
     for path, product in products.items():
-        tensors[f"{path}.weight"] = product.weight_codes().to(torch.int8)
+        if product.precision.weight_bits <= 4:
+            tensors[f"{path}.weight"] = to_nibbles(product.weight.flatten(1))
     for path, table in tables.items():
         if table.bits == 4:
             fine = table.fine_entries()
             tensors[f"{path}.fine_entries"], tensors[f"{path}.fine_codes"] = fine, table.codes[fine]
-            coarse = table.codes.index_fill(0, fine, 0)
-            pairs = torch.nn.functional.pad(coarse + 8, (0, coarse.shape[1] % 2)).to(torch.uint8)
-            tensors[f"{path}.codes"] = pairs[:, 0::2] | pairs[:, 1::2] << 4
+            tensors[f"{path}.codes"] = to_nibbles(table.codes.index_fill(0, fine, 0) + 8)
     narrowed = {path: stack for path, stack in network.find(Stack).items() if stack.exit}
+    paths = {product: path for path, product in products.items()}
     edits = Edits(
         units={layer.name: layer.units for layer, _ in network.sublayers()},
         widths={path: stack.width for path, stack in narrowed.items()},
         folded=[path for path, stack in narrowed.items() if stack.entry is None],
-        integer_products=list(products),
         table_bits={path: table.bits for path, table in tables.items()},
+        precisions={path: product.precision for path, product in products.items()},
+        tied={path: paths[table.product] for path, table in network.find(TiedTable).items()},
     )
     return edits, {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
 
@@ -38,6 +41,45 @@ def take_apart(network: Network) -> tuple[Edits, dict[str, Tensor]]:
 def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor]) -> None:
     """Turn a freshly captured original into the stored network, in place."""
     tensors = dict(tensors)
+    _reshape_stacks(network, edits)
+    products, tables = network.find(Product), network.find(Table)
+
+    def stored_range(path: str, bits: int | None) -> Range | None:
+        if bits is None or f"{path}.log_scale" not in tensors:
+            return None
+        return Range(bits, tensors[f"{path}.log_scale"], tensors[f"{path}.offset"], tensors.get(f"{path}.spread"))
+
+    integers = {}
+    for path, precision in edits.precisions.items():
+        weight = products[path].weight
+        if precision.weight_bits <= 4:
+            tensors[f"{path}.weight"] = from_nibbles(tensors[f"{path}.weight"], weight[0].numel()).reshape(weight.shape)
+        integers[path] = IntegerProduct(
+            products[path].form,
+            precision,
+            codes=tensors[f"{path}.weight"].view(weight.shape),
+            log_scale=tensors[f"{path}.log_scale"],
+            zero=tensors[f"{path}.zero"],
+            bias=tensors[f"{path}.bias"],
+            input=stored_range(f"{path}.input", precision.activation_bits),
+            output=stored_range(f"{path}.output", 8),
+        )
+        network.set_submodule(path, integers[path])
+    for path, total in network.find(Sum).items():
+        if output := stored_range(f"{path}.output", 8):
+            network.set_submodule(path, IntegerSum(total.relu, output))
+    for path, product in edits.tied.items():
+        network.set_submodule(path, TiedTable(integers[product]))
+    for path, bits in edits.table_bits.items():
+        codes = tensors[f"{path}.codes"]
+        if bits == 4:
+            tensors[f"{path}.codes"] = codes = from_nibbles(codes, tables[path].weight.shape[1]).to(torch.int8) - 8
+            codes[tensors.pop(f"{path}.fine_entries")] = tensors.pop(f"{path}.fine_codes")
+        network.set_submodule(path, IntegerTable(codes, tensors[f"{path}.scale"], tensors[f"{path}.mean"], bits))
+    network.load_state_dict(tensors)
+
+
+def _reshape_stacks(network: Network, edits: Edits) -> None:
     for path, stack in network.find(Stack).items():
         width = edits.widths.get(path, stack.width)
         if path in edits.widths:
@@ -51,17 +93,3 @@ def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor]) -> 
             stack.entry = None
         for layer in stack.sublayers:
             layer.resize(edits.units[layer.name], width)
-    products, tables = network.find(Linear), network.find(Table)
-    for path in edits.integer_products:
-        tensors[f"{path}.weight"] = tensors[f"{path}.weight"] * tensors[f"{path}.log_weight_scale"].exp()[:, None]
-        network.set_submodule(
-            path, IntegerLinear(products[path].weight, products[path].bias, tensors.get(f"{path}.smoothing"))
-        )
-    for path, bits in edits.table_bits.items():
-        codes = tensors[f"{path}.codes"]
-        if bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1).to(torch.int8) - 8
-            tensors[f"{path}.codes"] = codes = codes[:, : tables[path].weight.shape[1]]
-            codes[tensors.pop(f"{path}.fine_entries")] = tensors.pop(f"{path}.fine_codes")
-        network.set_submodule(path, IntegerTable(codes, tensors[f"{path}.scale"], tensors[f"{path}.mean"], bits))
-    network.load_state_dict(tensors)

@@ -5,15 +5,23 @@ from torch import Tensor
 
 from paring.data.rows import text_rows
 from paring.graph.capture import Batch
-from paring.runtime.encoding import ArrayInput, Encoder, TextEncoder
+from paring.runtime.encoders import Encoder
+from paring.runtime.encoding import ArrayEncoder, ArrayInput
+from paring.runtime.images import ImageEncoder
+from paring.runtime.prompts import PromptEncoder
 
 
 def made_up_batch(encoder: Encoder) -> Batch:
     """Three rows; if they are text, of different lengths."""
-    if not isinstance(encoder, TextEncoder):
+    encoder = encoder.arrays if isinstance(encoder, ImageEncoder) else encoder
+    if isinstance(encoder, ArrayEncoder):
         return {name: _made_up(spec) for name, spec in encoder.inputs.items()}
-    texts = ["a b c d e f", "a", "b c d"]
-    feed = encoder(text_rows(*[texts] * (1 + encoder.inputs.pairs))).feed([0, 1, 2])
+    if isinstance(encoder, PromptEncoder):
+        feed = encoder.made_up_step(3, 5, 7)
+        feed["attention_mask"][1, :2] = 0
+    else:
+        texts = ["a b c d e f", "a", "b c d"]
+        feed = encoder(text_rows(*[texts] * (1 + encoder.inputs.pairs))).feed([0, 1, 2])
     return {name: torch.from_numpy(array) for name, array in feed.items()}
 
 

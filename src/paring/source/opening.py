@@ -18,8 +18,10 @@ from transformers.utils import cached_file
 from paring.errors import InputError, first_line
 from paring.graph.network import Network
 from paring.runtime.encoding import TextInputs
-from paring.runtime.manifest import MANIFEST_FILE, Origin, read_manifest
-from paring.source.reopen import load_torch
+from paring.runtime.manifest import MANIFEST_FILE, Kind, Origin, read_manifest
+from paring.runtime.prompts import PromptInputs
+from paring.source.decoder import Decoder
+from paring.source.reopen import LOADERS, load_torch
 from paring.source.sentence import Fetch, read_embedder, read_json
 from paring.source.source import Source
 
@@ -29,7 +31,7 @@ _NO_CODE = {"trust_remote_code": False}
 Model = str | os.PathLike[str] | nn.Module
 
 
-def open_source(model: Model, task: str | None, tokenizer: Any = None) -> Source:
+def open_source(model: Model, task: str | None, tokenizer: Any = None, image_processor: Any = None) -> Source:
     if isinstance(model, nn.Module):
         source = _from_module(model, task)
     elif (Path(model) / MANIFEST_FILE).is_file():
@@ -39,7 +41,8 @@ def open_source(model: Model, task: str | None, tokenizer: Any = None) -> Source
     else:
         source = _from_hub(os.fspath(model), task)
     source.module.float().eval().cpu()
-    return source if tokenizer is None else replace(source, tokenizer=copy.deepcopy(tokenizer))
+    given = {"tokenizer": tokenizer, "image_processor": image_processor}
+    return replace(source, **{name: copy.deepcopy(value) for name, value in given.items() if value is not None})
 
 
 def _call(factory: str) -> nn.Module:
@@ -65,11 +68,13 @@ def _from_module(model: nn.Module, task: str | None) -> Source:
         )
     name = model.name_or_path
     fetch: Fetch = _fetcher(name) if name else lambda _: None
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_NO_CODE) if _has_tokenizer(fetch) else None
+    tokenizer, processor = _preprocessors(name, fetch)
     if not hasattr(transformers, type(model).__name__):  # the user's own class, which a config can't rebuild
-        return Source(model, Origin(type(model).__name__, "module"), tokenizer=tokenizer, config=model.config)
-    embeds = _embeds(type(model).__name__, type(model).__name__, fetch, task)
-    return _describe(model.base_model if embeds else model, name or type(model).__name__, tokenizer, fetch, embeds)
+        origin = Origin(type(model).__name__, "module")
+        return Source(model, origin, tokenizer=tokenizer, config=model.config, image_processor=processor)
+    kind = _kind(type(model).__name__, type(model).__name__, fetch, task)
+    model = model.base_model if kind == "embedder" else model
+    return _describe(model, name or type(model).__name__, kind, fetch, tokenizer, processor)
 
 
 def _from_hub(name: str, task: str | None) -> Source:
@@ -81,18 +86,18 @@ def _from_hub(name: str, task: str | None) -> Source:
             f"The model {name!r} can't be found or opened: {first_line(error).rstrip('.')}. Give a Hugging Face "
             "name or folder, an output folder, or package.module:function."
         ) from error
-    embeds = _embeds(name, (config.architectures or ["model without a head"])[0], fetch, task)
-    loader = transformers.AutoModel if embeds else transformers.AutoModelForSequenceClassification
+    kind = _kind(name, (config.architectures or ["model without a head"])[0], fetch, task)
+    embeds = kind == "embedder"
     try:
-        model, loading = loader.from_pretrained(
+        model, loading = getattr(transformers, LOADERS[kind]).from_pretrained(
             name, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **_NO_CODE
         )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_NO_CODE) if _has_tokenizer(fetch) else None
+        tokenizer, processor = _preprocessors(name, fetch)
     except Exception as error:  # its readers' errors have no common base
         raise InputError(f"The model {name!r} can't be loaded from safetensors: {first_line(error)}") from error
     if missing := sorted(key for key in loading["missing_keys"] if not (embeds and key.startswith("pooler."))):
         raise InputError(f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Train it first.")
-    return _describe(model, name, tokenizer, fetch, embeds)
+    return _describe(model, name, kind, fetch, tokenizer, processor)
 
 
 def _fetcher(name: str) -> Fetch:
@@ -103,49 +108,59 @@ def _fetcher(name: str) -> Fetch:
     return fetch
 
 
-def _has_tokenizer(fetch: Fetch) -> bool:
-    """Without any of these files, transformers makes up an empty tokenizer."""
-    return any(map(fetch, ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model")))
+def _preprocessors(name: str, fetch: Fetch) -> tuple[Any, Any]:
+    """The model's tokenizer and its image processor. It has one of them, if any."""
+    if fetch("preprocessor_config.json"):
+        return None, transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **_NO_CODE)
+    # Without any of these files, transformers makes up an empty tokenizer.
+    if any(map(fetch, ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model"))):
+        return transformers.AutoTokenizer.from_pretrained(name, **_NO_CODE), None
+    return None, None
 
 
-def _embeds(name: str, architecture: str, fetch: Fetch, task: str | None) -> bool:
-    """True for a sentence embedder, false for a classifier or scorer."""
+def _kind(name: str, architecture: str, fetch: Fetch, task: str | None) -> Kind:
+    if "ForImageClassification" in architecture:
+        return "image-classifier"
     if task != "embedding" and architecture.endswith("ForSequenceClassification"):
-        return False
+        return "classifier"
     if task == "embedding" or (task is None and fetch("modules.json")):
-        return True
+        return "embedder"
+    if architecture.endswith(("ForCausalLM", "LMHeadModel")):
+        return "language-model"
     raise InputError(
-        f"{name} is a {architecture}. Paring takes text classifiers, scorers and sentence embedders; "
-        "for the mean of its token vectors, give --task embedding."
+        f"{name} is a {architecture}. Paring takes classifiers of text or images, scorers, sentence embedders and "
+        "causal language models; for the mean of its token vectors, give --task embedding."
     )
 
 
-def _describe(model: Any, name: str, tokenizer: Any, fetch: Fetch, embeds: bool) -> Source:
+def _describe(model: Any, name: str, kind: Kind, fetch: Fetch, tokenizer: Any, processor: Any) -> Source:
     config = model.config
     # A folder's path would tell those who get the output about this machine.
     name = Path(name).resolve().name if Path(name).is_dir() else name
     cached = fetch("config.json")
     revision = cached.parent.name if cached and cached.parent.parent.name == "snapshots" else None
-    if embeds:
+    if kind == "language-model":
+        return Source(Decoder(model), Origin(name, kind, revision), "generation", (), tokenizer, config)
+    if kind == "embedder":
         embedder = read_embedder(model, fetch)
         settings = read_json(fetch, "sentence_bert_config.json")
         if settings.get("do_lower_case") and tokenizer is not None:
             steps = [normalizers.Lowercase(), tokenizer.backend_tokenizer.normalizer]
             tokenizer.backend_tokenizer.normalizer = normalizers.Sequence([step for step in steps if step])
         origin = Origin(name, "embedder", revision, embedder.pooling)
-        return Source(embedder, origin, "embedding", (), tokenizer, config, settings.get("max_seq_length"))
+        return Source(embedder, origin, "embedding", (), tokenizer, config, max_length=settings.get("max_seq_length"))
     classes = tuple(str(config.id2label[number]) for number in range(config.num_labels))
     tasks = {"regression": "scoring", "multi_label_classification": "multi-label"}
     task = tasks.get(config.problem_type, "classification" if classes[1:] else "scoring")
-    return Source(model, Origin(name, "classifier", revision), task, classes, tokenizer, config)
+    return Source(model, Origin(name, kind, revision), task, classes, tokenizer, config, processor)
 
 
 def _from_output(folder: Path) -> Source:
     manifest = read_manifest(folder)
     network = load_torch(folder)
     config = transformers.AutoConfig.from_pretrained(folder, **_NO_CODE)
-    source = Source(network, manifest.source, manifest.task, tuple(manifest.classes), config=config)
-    if not isinstance(manifest.inputs, TextInputs):
-        return source
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_NO_CODE)
-    return replace(source, tokenizer=tokenizer, max_length=manifest.inputs.max_length)
+    tokenizer, processor = _preprocessors(str(folder), _fetcher(str(folder)))
+    source = Source(network, manifest.source, manifest.task, tuple(manifest.classes), tokenizer, config, processor)
+    if isinstance(manifest.inputs, PromptInputs):
+        return replace(source, prompts=manifest.inputs)
+    return replace(source, max_length=manifest.inputs.max_length) if isinstance(manifest.inputs, TextInputs) else source

@@ -12,11 +12,20 @@ from torch import nn
 from paring.errors import InputError, first_line
 from paring.graph.capture import recapture
 from paring.graph.network import Network
+from paring.runtime.encoders import open_encoder
 from paring.runtime.manifest import WEIGHTS_FILE, Manifest, read_manifest
-from paring.runtime.predictor import open_encoder
+from paring.source.decoder import Decoder
 from paring.source.edits import put_together
 from paring.source.examples import made_up_batch
 from paring.source.sentence import Embedder
+
+# transformers' class for each kind of original.
+LOADERS = {
+    "classifier": "AutoModelForSequenceClassification",
+    "embedder": "AutoModel",
+    "image-classifier": "AutoModelForImageClassification",
+    "language-model": "AutoModelForCausalLM",
+}
 
 
 def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) -> Network:
@@ -29,7 +38,7 @@ def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) 
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         skeleton = _skeleton(folder, manifest) if module is None else copy.deepcopy(module)
-        example = made_up_batch(open_encoder(folder, manifest))
+        example = made_up_batch(open_encoder(folder, manifest.inputs))
         network = recapture(skeleton.float().eval().cpu(), example, list(manifest.edits.units))
     try:
         put_together(network, manifest.edits, safetensors.torch.load_file(folder / WEIGHTS_FILE))
@@ -44,6 +53,7 @@ def _skeleton(folder: Path, manifest: Manifest) -> nn.Module:
     if manifest.source.kind == "module":
         raise InputError(f"{folder} was made from your own module. Open it with paring.load_torch(folder, module).")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    model = getattr(transformers, LOADERS[manifest.source.kind]).from_config(config, trust_remote_code=False)
     if manifest.source.pooling:
-        return Embedder(transformers.AutoModel.from_config(config, trust_remote_code=False), manifest.source.pooling)
-    return transformers.AutoModelForSequenceClassification.from_config(config, trust_remote_code=False)
+        return Embedder(model, manifest.source.pooling)
+    return Decoder(model) if manifest.source.kind == "language-model" else model

@@ -1,21 +1,28 @@
 """The original model, in the one form that the rest of Paring takes."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
 from torch import nn
 
 from paring.data.rows import UNNAMED, Rows
 from paring.errors import InputError
 from paring.graph.network import Network
-from paring.runtime.encoding import ArrayEncoder, ArrayInput, Encoder, TextEncoder, TextInputs
+from paring.runtime.encoders import Encoder
+from paring.runtime.encoding import ArrayEncoder, ArrayInput, TextEncoder, TextInputs
+from paring.runtime.images import ImageEncoder
 from paring.runtime.manifest import Origin
+from paring.runtime.prompts import PromptEncoder, PromptInputs
+from paring.source.decoder import Decoder
+from paring.source.preprocessor import read_preprocessor
 from paring.source.sentence import Embedder
 
 _DEFAULT_MAX_LENGTH = 512
+_DEFAULT_CONTEXT = 2048
 
 
 @dataclass(frozen=True)
@@ -24,12 +31,22 @@ class Source:
     origin: Origin
     task: str | None = None
     classes: tuple[str, ...] = ()
-    tokenizer: Any = None  # these two are transformers' objects
+    tokenizer: Any = None  # these are transformers' objects
     config: Any = None
+    image_processor: Any = None
     max_length: int | None = None
+    prompts: PromptInputs | None = None  # of a language model that Paring has made
 
     def encoder(self, rows: Rows, max_length: int | None) -> Encoder:
         """How these rows become the module's inputs."""
+        if self.task == "generation":
+            return self._prompt_encoder(max_length)
+        if self.image_processor is not None:
+            try:
+                return ImageEncoder(read_preprocessor(self.image_processor))
+            except InputError:
+                if rows.is_images:
+                    raise
         return self._text_encoder(rows, max_length) if rows.is_text else self._array_encoder(rows)
 
     def save_companions(self, folder: Path, encoder: Encoder) -> None:
@@ -38,7 +55,10 @@ class Source:
             self.config.save_pretrained(folder)
         if isinstance(encoder, TextEncoder):
             self.tokenizer.model_max_length = encoder.inputs.max_length
+        if isinstance(encoder, TextEncoder | PromptEncoder):
             self.tokenizer.save_pretrained(folder)
+        if self.image_processor is not None:
+            self.image_processor.save_pretrained(folder)
 
     def _parameters(self) -> list[str]:
         if isinstance(self.module, Network):
@@ -47,19 +67,31 @@ class Source:
         declared = inspect.signature(model.forward).parameters.values()
         return [item.name for item in declared if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]
 
-    def _text_encoder(self, rows: Rows, max_length: int | None) -> TextEncoder:
+    def _backend(self) -> Tokenizer:
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             raise InputError(
                 f"The data is text, and {self.origin.name} has no fast tokenizer. Pass one as `tokenizer=`."
             )
+        return Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+
+    def _prompt_encoder(self, max_length: int | None) -> PromptEncoder:
+        backend, context = self._backend(), self._positions(max_length) or _DEFAULT_CONTEXT
+        length = max_length or min(context, _DEFAULT_MAX_LENGTH)
+        if self.prompts:
+            return PromptEncoder(backend, replace(self.prompts, max_length=length))
+        assert isinstance(self.module, Decoder)
+        stops = [self.tokenizer.eos_token_id, *np.atleast_1d(self.module.model.generation_config.eos_token_id)]
+        stop_ids = sorted({int(stop) for stop in stops if stop is not None})
+        return PromptEncoder(backend, PromptInputs(length, context, self.module.caches(), stop_ids))
+
+    def _text_encoder(self, rows: Rows, max_length: int | None) -> TextEncoder:
+        backend = self._backend()
         names = [name for name in self._parameters() if name in self.tokenizer.model_input_names]
         if not {"input_ids", "attention_mask"} <= set(names):
             raise InputError("For text, the model's forward must take input_ids and attention_mask. Or give it arrays.")
         if self.tokenizer.pad_token_id is None:
             raise InputError(f"The tokenizer of {self.origin.name} has no padding token. Set its pad_token.")
-        limit = self._positions()
-        if max_length and limit and max_length > limit:
-            raise InputError(f"--max-length can be at most {limit} for this model; got {max_length}.")
+        limit = self._positions(max_length)
         inputs = TextInputs(
             names,
             max_length or self.max_length or limit or _DEFAULT_MAX_LENGTH,
@@ -67,16 +99,19 @@ class Source:
             pad_left=self.tokenizer.padding_side == "left",
             pairs=len(rows.inputs) == 2,
         )
-        return TextEncoder(Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str()), inputs)
+        return TextEncoder(backend, inputs)
 
-    def _positions(self) -> int | None:
-        """The most tokens that the model takes, if it says."""
+    def _positions(self, max_length: int | None) -> int | None:
+        """The most tokens that the model takes, if it says. A `max_length` past that is refused."""
         limits = [self.tokenizer.model_max_length]
         if positions := getattr(self.config, "max_position_embeddings", None):
             # Where positions are counted from the padding entry on, those up to it are lost.
             tables = [t for t in self.module.modules() if isinstance(t, nn.Embedding) and t.num_embeddings == positions]
             limits.append(positions - max((t.padding_idx + 1 for t in tables if t.padding_idx is not None), default=0))
-        return min((limit for limit in limits if limit < 1e6), default=None)
+        limit = min((limit for limit in limits if limit < 1e6), default=None)
+        if max_length and limit and max_length > limit:
+            raise InputError(f"--max-length can be at most {limit} for this model; got {max_length}.")
+        return limit
 
     def _array_encoder(self, rows: Rows) -> ArrayEncoder:
         parameters = self._parameters()

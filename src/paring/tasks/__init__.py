@@ -3,11 +3,14 @@
 from paring.errors import InputError
 from paring.tasks.classification import Classification
 from paring.tasks.embedding import Embedding
+from paring.tasks.generation import Generation
 from paring.tasks.multilabel import MultiLabel
 from paring.tasks.scoring import Scoring
 from paring.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Classification, MultiLabel, Scoring, Embedding)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Classification, MultiLabel, Scoring, Embedding, Generation)
+}
 
 
 def task_named(name: str) -> type[Task]:

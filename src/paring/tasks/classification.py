@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from paring.errors import InputError
-from paring.tasks.task import Array, Metric, Scorer, Task, mean_of
+from paring.tasks.task import Array, Metric, Scorer, Task, kl_divergence, mean_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,8 +21,16 @@ def class_numbers(typed: list[Any], classes: tuple[str, ...], origin: str) -> li
     """Labels matched to the model's classes by name; or, if all are whole numbers, taken as positions."""
     keys = [str(label).strip().casefold().removesuffix(".0") for label in typed]
     by_name = {name.strip().casefold(): number for number, name in enumerate(classes)}
+    # A class with several names, as in "tench, Tinca tinca", answers to each that no other class has.
+    synonyms = [(part.strip(), number) for number, name in enumerate(classes) for part in name.casefold().split(",")]
+    uses = Counter(name for name, _ in synonyms)
+    by_name = {name: number for name, number in synonyms if uses[name] == 1} | by_name
     # Where the classes are themselves named by numbers, a position would be a guess.
-    by_position = {} if any(map(str.isdigit, by_name)) else {str(number): number for number in range(len(classes))}
+    by_position = (
+        {}
+        if any(name.strip().isdigit() for name in classes)
+        else {str(number): number for number in range(len(classes))}
+    )
     for numbers in (by_name, by_position):
         if set(keys) <= numbers.keys():
             return [numbers[key] for key in keys]
@@ -102,5 +111,14 @@ class Classification(Task):
         return {self.classes[number]: predicted[labels == number] == number for number in np.unique(labels)}
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
-        wanted, given = ((logits / _TEMPERATURE).log_softmax(-1) for logits in (teacher, student))
-        return (wanted.exp() * (wanted - given)).sum(-1).mean()
+        return kl_divergence(student / _TEMPERATURE, teacher / _TEMPERATURE)
+
+    def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return -outputs.log_softmax(1).gather(1, labels[:, None]).mean()
+
+    def closeness(self, outputs: Array, original: Array) -> dict[str, float]:
+        wanted, given = (np.maximum(_probabilities(it.astype(np.float64)), 1e-300) for it in (original, outputs))
+        return {
+            "Agreement, %": 100 * float((outputs.argmax(1) == original.argmax(1)).mean()),
+            "KL divergence, nats": float((wanted * np.log(wanted / given)).sum(1).mean()),
+        }

@@ -34,6 +34,7 @@ def _overlap(outputs: Array, original: Array) -> Scorer:
 class Embedding(Task):
     name = "embedding"
     output_name = "sentence_embedding"
+    has_label_loss = False
 
     def predict(self, outputs: Array) -> Array:
         return outputs

@@ -66,6 +66,9 @@ class MultiLabel(Task):
         zero = teacher.new_zeros(())
         return (teacher.sigmoid() * (teacher - student) + student.logaddexp(zero) - teacher.logaddexp(zero)).mean()
 
+    def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (outputs.logaddexp(outputs.new_zeros(())) - outputs * labels).mean()
+
 
 def _items(label: Any) -> list[str]:
     """A row's labels from a list, or from text such as `a|b` or `['a', 'b']`."""

@@ -48,3 +48,6 @@ class Scoring(Task):
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         return (student - teacher).square().mean()
+
+    def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return self.divergence(outputs.flatten(), labels.to(outputs))

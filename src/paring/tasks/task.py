@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -26,10 +27,23 @@ class Metric:
     name: str
     scorer: Callable[[Array, Array], Scorer]  # (outputs, truth)
     floor: float = 1.0  # the points that may be lost by default
+    relative: bool = False  # a cost instead, of any size, whose loss is its rise in percent
+
+    def shown(self, score: float) -> float:
+        return float(score if self.relative else 100 * score)
+
+    def loss(self, before: float, after: float) -> float:
+        return 100 * float(after / before - 1 if self.relative else before - after)
 
 
 def mean_of(per_row: Array) -> Scorer:
     return lambda rows: float(per_row[rows].mean())
+
+
+def kl_divergence(student: Tensor, teacher: Tensor) -> Tensor:
+    """Between the distributions that these logits give, in nats for each row or token."""
+    wanted = teacher.log_softmax(-1)
+    return (wanted.exp() * (wanted - student.log_softmax(-1))).sum(-1).mean()
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,7 @@ class Task(ABC):
     name: ClassVar[str]
     output_name: ClassVar[str] = "logits"
     empty_label_counts: ClassVar[bool] = False  # or else a row with an empty label is an unlabelled one
+    has_label_loss: ClassVar[bool] = True
     classes: tuple[str, ...] = ()
 
     @abstractmethod
@@ -62,6 +77,29 @@ class Task(ABC):
     @abstractmethod
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         """The training loss between two batches of outputs."""
+
+    def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The training loss against labels in the form of `read_labels`, if the task `has_label_loss`."""
+        raise NotImplementedError
+
+    def knows_any(self, labels: Array) -> bool:
+        """Whether any of these is one of the model's classes."""
+        for label in set(labels) if self.classes else ():
+            with suppress(InputError):
+                self.read_labels(np.array([label], object), "")
+                return True
+        return False
+
+    def digest(self, outputs: Array, feed: Mapping[str, Array]) -> Array:
+        """What the metrics need of a batch's outputs, a line for each row."""
+        return outputs
+
+    def digesting(self, model: Callable[[dict[str, Array]], Array]) -> Callable[[dict[str, Array]], Array]:
+        return lambda feed: self.digest(model(feed), feed)
+
+    def closeness(self, outputs: Array, original: Array) -> dict[str, float]:
+        """Finer figures of likeness to the original, by name, to show beside the metric."""
+        return {}
 
     def class_hits(self, outputs: Array, labels: Array) -> dict[str, NDArray[np.bool_]]:
         """For each class, whether each of its rows was recognised. Empty where there are no classes."""

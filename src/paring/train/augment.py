@@ -14,6 +14,7 @@ from paring.train.devices import mixed_precision
 
 _SIMILAR_TOKENS = 24
 _MOST_SWAPPED = 0.3
+_SMALLEST_CROP = 0.6  # of a side
 
 
 def remix(rows: Rows, count: int, generator: np.random.Generator) -> Rows:
@@ -39,6 +40,20 @@ def _remix(text: str, other: str, chance: random.Random) -> str:
     elif kind < 0.75:
         words = [word for word in words if chance.random() > 0.15] or words
     return " ".join(words)
+
+
+def jitter(images: Tensor, generator: np.random.Generator) -> Tensor:
+    """Each of the images (rows, channels, height, width) cropped to a random part, and mirrored or not."""
+    height, width = images.shape[2:]
+
+    def changed(image: Tensor) -> Tensor:
+        tall, wide = (max(1, round(side * generator.uniform(_SMALLEST_CROP, 1))) for side in (height, width))
+        top, left = generator.integers(height - tall + 1), generator.integers(width - wide + 1)
+        part = image[None, :, top : top + tall, left : left + wide]
+        part = torch.nn.functional.interpolate(part, (height, width), mode="bicubic")
+        return part.flip(3) if generator.random() < 0.5 else part
+
+    return torch.cat(list(map(changed, images)))
 
 
 class TokenSwapper:

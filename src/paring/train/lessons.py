@@ -1,14 +1,19 @@
 """An endless stream of lessons: the user's rows, augmented rows, and both again from the cache."""
 
 from collections.abc import Iterator
+from typing import TypeGuard
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from paring.data.rows import Rows
 from paring.graph.capture import Batch
-from paring.runtime.encoding import Encoder, TextEncoder
-from paring.train.augment import TokenSwapper, remix
+from paring.graph.network import Network
+from paring.runtime.encoders import Encoder
+from paring.runtime.encoding import TextEncoder
+from paring.runtime.images import PIXELS, ImageEncoder
+from paring.train.augment import TokenSwapper, jitter, remix
 from paring.train.cache import Lesson, LessonCache
 from paring.train.devices import to_batch
 from paring.train.teacher import Teacher
@@ -20,27 +25,65 @@ _REPEATED_SHARE = 0.5
 _AUGMENTED_SHARE = 0.6
 
 
-def shuffled_batches(rows: Rows, encoder: Encoder, generator: np.random.Generator, device: torch.device) -> list[Batch]:
-    """The rows in batches of similar length, in random order."""
-    encoded = encoder(rows)
-    batches = list(encoded.by_length(BATCH_TOKENS))
-    return [to_batch(encoded.feed(batches[index]), device) for index in generator.permutation(len(batches))]
+def numbered_batches(
+    rows: Rows, encoder: Encoder, generator: np.random.Generator, device: torch.device
+) -> Iterator[tuple[Batch, NDArray[np.intp]]]:
+    """The rows once, in batches of similar length, in random order; and the numbers of each batch's rows."""
+    order = generator.permutation(len(rows))
+    for start in range(0, len(order), _ROWS_AT_ONCE):
+        some = order[start : start + _ROWS_AT_ONCE]
+        encoded = encoder(rows.take(some))
+        batches = list(encoded.by_length(BATCH_TOKENS))
+        for index in generator.permutation(len(batches)):
+            yield to_batch(encoded.feed(batches[index]), device), some[batches[index]]
+
+
+def shuffled_batches(
+    rows: Rows, encoder: Encoder, generator: np.random.Generator, device: torch.device
+) -> Iterator[Batch]:
+    return (batch for batch, _ in numbered_batches(rows, encoder, generator, device))
+
+
+def is_augmented(encoder: Encoder) -> TypeGuard[TextEncoder | ImageEncoder]:
+    return isinstance(encoder, TextEncoder | ImageEncoder)
+
+
+def new_batches(rows: Rows, encoder: Encoder, network: Network, generator: np.random.Generator) -> Iterator[Batch]:
+    """The rows once, among augmented ones without end. Arrays and a language model's text aren't augmented."""
+    real = shuffled_batches(rows, encoder, generator, network.device)
+    if not is_augmented(encoder):
+        yield from real
+        return
+    augmented = _augmented_batches(rows, encoder, network, generator)
+    while True:
+        yield (generator.random() >= _AUGMENTED_SHARE and next(real, None)) or next(augmented)
+
+
+def _augmented_batches(
+    rows: Rows, encoder: TextEncoder | ImageEncoder, network: Network, generator: np.random.Generator
+) -> Iterator[Batch]:
+    while isinstance(encoder, ImageEncoder):
+        for batch in shuffled_batches(rows, encoder, generator, network.device):
+            yield {PIXELS: jitter(batch[PIXELS], generator)}
+    swap = TokenSwapper.of(network, encoder, int(generator.integers(2**31)))
+    while True:
+        batches = list(shuffled_batches(remix(rows, _ROWS_AT_ONCE, generator), encoder, generator, network.device))
+        if swap:
+            swap([batch["input_ids"] for batch in batches])
+        yield from batches
 
 
 class Lessons(Iterator[Lesson]):
     def __init__(self, teacher: Teacher, rows: Rows, encoder: Encoder, seed: int) -> None:
         self.teacher = teacher
         self.cache = LessonCache()
-        self._rows = rows
-        self._encoder = encoder
         self._generator = np.random.default_rng(seed)
-        self._real = self._real_batches()
-        self._augmented = self._augmented_batches(encoder, seed) if isinstance(encoder, TextEncoder) else None
+        self._new = new_batches(rows, encoder, teacher.network, self._generator)
 
     def __next__(self) -> Lesson:
         batch = None
         if self._generator.random() >= _REPEATED_SHARE * min(1.0, len(self.cache) / 200):
-            batch = self._new_batch()
+            batch = next(self._new, None)
         if batch is None:
             return self._repeat()
         lesson = self.teacher.lesson(batch)
@@ -53,26 +96,3 @@ class Lessons(Iterator[Lesson]):
     def _repeat(self) -> Lesson:
         # Later lessons have had fewer chances to be repeated, so they get more now.
         return self.cache.get(int(len(self.cache) * self._generator.random() ** 0.5), self.teacher.device)
-
-    def _new_batch(self) -> Batch | None:
-        if self._augmented is None:
-            return next(self._real, None)
-        if self._generator.random() < _AUGMENTED_SHARE:
-            return next(self._augmented)
-        return next(self._real, None) or next(self._augmented)
-
-    def _batches(self, rows: Rows) -> list[Batch]:
-        return shuffled_batches(rows, self._encoder, self._generator, self.teacher.device)
-
-    def _real_batches(self) -> Iterator[Batch]:
-        order = self._generator.permutation(len(self._rows))
-        for start in range(0, len(order), _ROWS_AT_ONCE):
-            yield from self._batches(self._rows.take(order[start : start + _ROWS_AT_ONCE]))
-
-    def _augmented_batches(self, encoder: TextEncoder, seed: int) -> Iterator[Batch]:
-        swap = TokenSwapper.of(self.teacher.network, encoder, seed)
-        while True:
-            batches = self._batches(remix(self._rows, _ROWS_AT_ONCE, self._generator))
-            if swap:
-                swap([batch["input_ids"] for batch in batches])
-            yield from batches

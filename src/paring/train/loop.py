@@ -3,15 +3,16 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from paring.graph.network import Network
-from paring.train.cache import Lesson
 from paring.train.devices import mixed_precision
 
 Progress = Callable[[str], None]
+_Model = TypeVar("_Model", bound=nn.Module)
+_Lesson = TypeVar("_Lesson")
 
 _WARM_UP_STEPS = 10
 _AVERAGE_EVERY = 4
@@ -41,33 +42,38 @@ class Period:
         return min(1.0, (time.monotonic() - self.start) / max(self.length, 1e-9))
 
 
+class Schedule(Protocol):
+    def left(self) -> float: ...
+    def done(self) -> float: ...
+
+
 def train(
-    network: Network,
-    lessons: Iterator[Lesson],
-    loss: Callable[[Network, Lesson], Tensor],
+    network: _Model,
+    lessons: Iterator[_Lesson],
+    loss: Callable[[_Model, _Lesson], Tensor],
     *,
     rate: Callable[[], float],
-    period: Period,
+    period: Schedule,
     progress: Progress,
     faster: Callable[[str], float] = lambda name: 1.0,
+    epsilon: float = 1e-8,
 ) -> dict[Tensor, Tensor]:
-    """Train in place with Adam until the period ends, and return each trained parameter's momentum.
+    """Train in place with Adam until the period or the lessons end, and return each trained parameter's momentum.
 
     The weights that remain are the mean over the second half of the period, which takes out the noise of
     the last steps. `faster` multiplies the learning rate of a parameter by its name.
     """
-    device = network.device
     by_factor: dict[float, list[nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
-        if parameter.numel():
+        if parameter.numel() and parameter.requires_grad:
             by_factor.setdefault(faster(name), []).append(parameter)
     parameters = [parameter for group in by_factor.values() for parameter in group]
+    device = parameters[0].device
     groups = [{"params": group, "factor": factor} for factor, group in by_factor.items()]
-    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=epsilon, fused=True)
     means = [parameter.detach().clone() for parameter in parameters]
     steps = averaged = 0
-    while period.left() > 0:
-        lesson = next(lessons)
+    while period.left() > 0 and (lesson := next(lessons, None)) is not None:
         with torch.enable_grad(), mixed_precision(device):
             value = loss(network, lesson)
         value.backward()

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from paring.graph.capture import Batch
 from paring.graph.layers import Linear, Readout
 from paring.graph.network import Network
-from paring.graph.stack import Packing, Sublayer
+from paring.graph.stack import Flow, Packing, Sublayer
 from paring.tasks.task import Task
 from paring.train.cache import Lesson
 from paring.train.devices import has_fast_bfloat16, mixed_precision
@@ -22,21 +21,13 @@ _HINT_RANK = 128
 _HINT_WEIGHT = 10.0
 
 
-@dataclass(frozen=True)
-class State:
-    """A sublayer's output on a batch."""
-
-    values: Tensor
-    packing: Packing
-
-
 @contextmanager
-def watch(network: Network, names: list[str]) -> Iterator[dict[str, State]]:
+def watch(network: Network, names: list[str]) -> Iterator[dict[str, Flow]]:
     """While this is open, the dict holds the latest output of each named sublayer."""
-    states: dict[str, State] = {}
+    states: dict[str, Flow] = {}
 
     def mark(layer: Sublayer, inputs: tuple[Tensor, Packing, bool], output: Tensor) -> None:
-        states[layer.name] = State(output, inputs[1])
+        states[layer.name] = Flow(output, inputs[1])
 
     with ExitStack() as markers:
         for layer, _ in network.sublayers():

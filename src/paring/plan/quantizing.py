@@ -1,0 +1,173 @@
+"""Taking a job through the stages of quantizing, on time, and exporting what they make."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, count, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from paring.data.rows import Rows
+from paring.errors import InputError
+from paring.graph.blocks import split_into_blocks
+from paring.graph.network import Network
+from paring.options import EFFORTS, QuantizeOptions, seconds_of
+from paring.plan import describe
+from paring.plan.checking import Candidate
+from paring.plan.job import Job, token_counts
+from paring.plan.original import Original
+from paring.plan.verdict import with_labels
+from paring.quantization.labels import Labelled, fine_tune
+from paring.quantization.reference import run_in_integers
+from paring.quantization.retrain import Limits
+from paring.quantization.stages import Stages
+from paring.quantization.walk import Pair
+from paring.quantization.widths import Sensitivity, Widths, as_asked, weight_bytes
+from paring.report.measurements import Module
+from paring.runtime.manifest import MODEL_FILE
+from paring.runtime.precision import Precision
+from paring.runtime.session import Session, file_megabytes
+from paring.train.devices import to_batch
+from paring.train.lessons import BATCH_TOKENS, is_augmented, new_batches, numbered_batches
+from paring.train.loop import Period, Progress
+
+_USUAL_GROUP = 64
+_MOST_HELD_OUT_BATCHES = 16
+# Shares of the time that is left when each stage starts.
+_HELD_OUT_SHARE = 0.004  # for one float pass over the held-out batches
+_SENSITIVITY_SHARE = 0.1
+_CALIBRATING_SHARE = 0.12
+_SPARE_SHARE = 0.015
+_SPARE_BYTES_FOR_A_PRODUCT = 1000
+
+
+class Quantizer:
+    def __init__(
+        self,
+        job: Job,
+        options: QuantizeOptions,
+        original: Original,
+        device: torch.device,
+        folder: Path,
+        progress: Progress,
+    ) -> None:
+        self._job, self._options, self._original, self._progress = job, options, original, progress
+        self._twin = original.network.to(device).requires_grad_(False)
+        self._folders: Iterator[Path] = (folder / f"candidate-{number}" for number in count())
+        self._generator = np.random.default_rng(options.seed)
+        self._token_counts = token_counts(job, self._generator)
+        self._exporting_seconds = 0.0
+        self._first_steps: list[str] = []
+        self.notes: list[str] = []
+        self.modules: list[Module] = []
+
+    def candidates(self, period: Period) -> tuple[list[Candidate], Candidate]:
+        """The calibrated model, and the retrained one if there was time; and which is closer to the float one."""
+        if self._options.fine_tune:
+            self._fine_tune(Period.lasting(seconds_of(self._options.fine_tune, "--fine-tune")))
+        stages = self._stages(period)
+        chosen = self._calibrated(stages, period)
+        made = [chosen]
+        started = time.monotonic()
+        before = after = Pair(chosen.network, self._twin).errors(stages.blocks, stages.held_out)
+        divergence = stages.divergence(chosen.network)
+        self._compare_with_reference(chosen)
+        finishing = time.monotonic() - started + self._exporting_seconds + _SPARE_SHARE * period.length
+        if network := self._retrained(stages, chosen.network, Period.lasting(period.left() - finishing)):
+            made.append(self._export("retrained", network, retrained=True))
+            if stages.divergence(network) < divergence and (self._excess(made[1]) <= 0 or self._excess(chosen) > 0):
+                chosen, after = made[1], Pair(network, self._twin).errors(stages.blocks, stages.held_out)
+            else:
+                self.notes.append("Retraining gained nothing on the held-out rows, so the calibrated model is kept.")
+        self.modules = describe.modules(chosen.network, stages.blocks, before, after)
+        self.notes += describe.kernel_notes(chosen.network)
+        return made, replace(chosen, steps=self._first_steps + chosen.steps)
+
+    def _stages(self, period: Period) -> Stages:
+        job, twin, generator = self._job, self._twin, self._generator
+        if not (blocks := split_into_blocks(twin)):
+            raise InputError("There is nothing to quantize: the model has no plain matrix product or convolution.")
+        held_out = list(islice(new_batches(job.steer, job.encoder, twin, generator), _MOST_HELD_OUT_BATCHES))
+        held_out.sort(key=lambda batch: -next(iter(batch.values())).numel())  # the fullest sets the pace
+        endless = chain.from_iterable(new_batches(job.train, job.encoder, twin, generator) for _ in count())
+        distinct = np.inf if is_augmented(job.encoder) else len(list(job.encoder(job.train).by_length(BATCH_TOKENS)))
+        stages = Stages(twin, blocks, job.task, endless, distinct, held_out, generator, self._progress)
+        del held_out[max(1, int(stages.affordable(_HELD_OUT_SHARE * period.left(), 1))) :]
+        return stages
+
+    def _calibrated(self, stages: Stages, period: Period) -> Candidate:
+        options = self._options
+        group = options.group_size or (_USUAL_GROUP if self._twin.caches or options.activations is None else None)
+        widths = as_asked(self._twin, stages.blocks, Precision(options.weight_bits, options.activations, group))
+        share = _CALIBRATING_SHARE if options.effort != "none" else 0.5
+
+        def calibrated(widths: Widths) -> Candidate:
+            network = stages.calibrate(widths, self._token_counts, share * period.left())
+            return self._export("calibrated", network)
+
+        if options.size is None:
+            return calibrated(widths)
+        batches = stages.take(min(8, stages.affordable(_SENSITIVITY_SHARE * period.left(), len(widths.products))))
+        sensitivity = Sensitivity(self._twin, stages.blocks, stages.task, widths, batches, self._progress)
+        candidate = self._export("rounded", stages.round(widths, self._token_counts, batches[:1]))
+        while True:  # all that the file holds besides the codes is measured, not estimated
+            spare = _SPARE_BYTES_FOR_A_PRODUCT * len(widths.products)
+            widths = sensitivity.widths_within(weight_bytes(self._twin, widths) - self._excess(candidate) - spare)
+            candidate = calibrated(widths)
+            if self._excess(candidate) <= 0 or widths == sensitivity.narrowest():
+                return candidate
+
+    def _excess(self, candidate: Candidate) -> float:
+        """In bytes."""
+        return 1e6 * (file_megabytes(candidate.file) - (self._options.size or np.inf))
+
+    def _retrained(self, stages: Stages, calibrated: Network, period: Period) -> Network | None:
+        options = self._options
+        wide = options.size is None and min(options.weight_bits, options.activations or 8) >= 7
+        steps = EFFORTS[options.effort or ("low" if wide else "high")]
+        network = stages.retrain(calibrated, Limits(period, steps, options.loss_threshold)) if steps else None
+        if steps and network is None:
+            self.notes.append("Nothing was retrained: --time left no room for it. Allow more.")
+        return network
+
+    def _fine_tune(self, period: Period) -> None:
+        job = self._job
+        lessons = chain.from_iterable(self._labelled(job.train) for _ in count())
+        held_out = list(islice(self._labelled(job.steer), _MOST_HELD_OUT_BATCHES))
+        if tuned := fine_tune(self._twin, job.task, lessons, held_out, period, self._progress):
+            self._twin = tuned
+            self._first_steps.append("The float model was first fine-tuned on the labels, and then was the target.")
+        else:
+            self.notes.append("Fine-tuning gained nothing on the held-out rows, so the original was the target.")
+
+    def _labelled(self, rows: Rows) -> Iterator[Labelled]:
+        job, device = self._job, self._twin.device
+        rows, labels = with_labels(rows, job.task)
+        for batch, numbers in numbered_batches(rows, job.encoder, self._generator, device):
+            if labels is None:
+                yield batch, batch["input_ids"].where(batch["attention_mask"] != 0, -1)
+            else:
+                yield batch, torch.tensor(labels[numbers], device=device)
+
+    def _compare_with_reference(self, candidate: Candidate) -> None:
+        encoded = self._job.encoder(self._job.steer.take(slice(1)))
+        feed = encoded.feed([0])
+        if self._twin.caches:
+            feed |= {name: feed[name][:, :32] for name in ("input_ids", "attention_mask")}
+        exact = run_in_integers(candidate.network.copy().cpu(), to_batch(feed)).numpy()
+        gap = np.linalg.norm(Session(candidate.file, self._options.threads)(feed) - exact) / (
+            np.linalg.norm(exact) + 1e-30
+        )
+        self.notes.append(
+            f"On one row, the calibrated file's outputs are within {gap:.2%} of those of plain integer arithmetic. A value "
+            "on the boundary between two codes may round either way, and later layers enlarge that."
+        )
+
+    def _export(self, name: str, network: Network, retrained: bool = False) -> Candidate:
+        self._progress(f"Exporting the {name} model")
+        started = time.monotonic()
+        file = self._original.exporter.write(network, next(self._folders) / MODEL_FILE)
+        self._exporting_seconds = time.monotonic() - started
+        return Candidate(name, network, file, describe.steps(self._twin, network, retrained=retrained))

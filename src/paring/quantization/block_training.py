@@ -1,0 +1,64 @@
+"""Retraining one block against its float twin. Only that block holds any training state."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paring.graph.blocks import Block
+from paring.graph.integers import IntegerProduct
+from paring.quantization.influence import Influence
+from paring.quantization.retrain import Limits, Rates, retrain
+from paring.quantization.walk import Pair, Sample
+from paring.tasks.task import Task
+from paring.train.devices import mixed_precision
+from paring.train.loop import Progress
+
+_PRODUCT_WEIGHT = 0.1  # of the products' own errors, beside that of the block's output
+_RATES = Rates(codes=0.03, scales=2e-3, ranges=3e-3)
+
+
+@dataclass(frozen=True)
+class BlockTraining:
+    """`influence` weighs the error of the block's output. The last block has none, and the task judges it."""
+
+    pair: Pair
+    block: Block
+    influence: Influence | None
+    task: Task
+
+    def loss(self, sample: Sample) -> Tensor:
+        found = self.pair.compare(self.block, sample)
+        if self.influence:
+            error = self.influence.error(found.output, found.twin_output)
+        else:
+            error = self.task.divergence(found.output.float(), found.twin_output.float())
+        return error + _PRODUCT_WEIGHT * torch.stack(list(found.errors.values())).mean()
+
+    def run(
+        self, lessons: Iterator[Sample], held_out: list[Sample], fixed: set[Tensor], limits: Limits, progress: Progress
+    ) -> None:
+        """Train all of the block's parameters but the `fixed` ones, which they then join."""
+        network = self.pair.network
+        parts = nn.ModuleList(network.get_submodule(path) for path in (*self.block.products, *self.block.sums))
+        own = [parameter for parameter in parts.parameters() if parameter not in fixed]
+        products = [part for part in parts if isinstance(part, IntegerProduct) and part.bias not in fixed]
+        fixed.update(own)
+        if not own or limits.period.left() <= 0:
+            return
+
+        @torch.no_grad()
+        def error() -> float:
+            with mixed_precision(network.device):
+                return float(np.mean([float(self.loss(sample)) for sample in held_out]))
+
+        for parameter in own:
+            parameter.requires_grad_()
+        for product in products:
+            product.thaw()
+        retrain(parts, lessons, self.loss, error=error, rates=_RATES.of(parts), limits=limits, progress=progress)
+        for product in products:
+            product.settle()
+        parts.requires_grad_(False)

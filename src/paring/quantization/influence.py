@@ -1,0 +1,87 @@
+"""Which errors in the stream between two blocks would reach the model's output."""
+
+import torch
+from torch import Tensor
+
+from paring.graph.blocks import Block, Stream, stream_values
+from paring.graph.capture import Batch
+from paring.graph.layers import Convolution
+from paring.graph.network import Network
+from paring.graph.stack import Flow
+from paring.quantization.walk import token_energy
+from paring.tasks.task import Task
+from paring.train.devices import mixed_precision
+
+# The share of the weight that all directions get alike, since a small sample can't show all that matters.
+_EVEN_SHARE = 0.3
+
+
+class Influence:
+    """A measure of a stream's error, in which each direction counts by its effect on the output."""
+
+    def __init__(self, is_map: bool) -> None:
+        self._is_map = is_map  # channels come first, and a place's size says nothing about its weight
+        self._moments: Tensor | float = 0.0
+
+    def add(self, stream: Tensor, gradient: Tensor) -> None:
+        rows = self._rows(gradient.float())
+        if not self._is_map:
+            rows = rows * token_energy(self._rows(stream)).sqrt()
+        # Nor may a few tokens decide it.
+        lengths = rows.norm(dim=1, keepdim=True)
+        rows = rows * (4 * lengths.mean() / lengths.clamp(min=1e-30)).clamp(max=1)
+        moments = rows.T @ rows
+        self._moments = self._moments + moments / moments.trace().clamp(min=1e-30)
+
+    def error(self, actual: Tensor, wanted: Tensor) -> Tensor:
+        """As a share of the stream's own size. Tokens are normalised before they are read, so each counts alike."""
+        assert isinstance(self._moments, Tensor)
+        weights = self._moments * ((1 - _EVEN_SHARE) * len(self._moments) / self._moments.trace().clamp(min=1e-30))
+        weights.diagonal().add_(_EVEN_SHARE)
+        gaps, energy = self._rows(actual - wanted), token_energy(self._rows(wanted))
+        squares = ((gaps @ weights.to(gaps.dtype)) * gaps).sum(1, keepdim=True).float()
+        return (squares / (energy.mean() if self._is_map else energy)).mean()
+
+    def _rows(self, values: Tensor) -> Tensor:
+        values = values.movedim(1, -1) if self._is_map else values
+        return values.reshape(-1, values.shape[-1])
+
+
+def measure_influence(twin: Network, blocks: list[Block], task: Task, batches: list[Batch]) -> list[Influence]:
+    """For the stream out of each block but the last. Gradients go back a block at a time, to bound the memory."""
+    influences: list[Influence] = []
+    generator = torch.Generator().manual_seed(0)
+    for batch in batches:
+        streams: list[Stream] = [None]
+        with torch.no_grad(), mixed_precision(twin.device):
+            for block in blocks[:-1]:
+                streams.append(block(twin, batch, streams[-1]))
+        influences = influences or [Influence(_is_map(twin, *both)) for both in zip(blocks, streams[1:], strict=False)]
+        gradient = None
+        for block, stream, influence in reversed(list(zip(blocks[1:], streams[1:], influences, strict=True))):
+            values = _tensor(stream).requires_grad_()
+            with torch.enable_grad(), mixed_precision(twin.device):
+                output = _tensor(block(twin, batch, stream))
+            gradient = _direction(task, output.detach().float(), generator) if gradient is None else gradient
+            (gradient,) = torch.autograd.grad(output, values, gradient.to(output.dtype))
+            real = stream_values(stream).detach()
+            influence.add(real, gradient[: len(real)])
+    return influences
+
+
+def _tensor(stream: Stream) -> Tensor:
+    assert stream is not None
+    return stream.values if isinstance(stream, Flow) else stream
+
+
+def _is_map(twin: Network, block: Block, stream: Stream) -> bool:
+    last = twin.get_submodule(list(block.products)[-1])
+    return _tensor(stream).ndim > 3 or (isinstance(last, Convolution) and _tensor(stream).ndim == last.weight.ndim)
+
+
+@torch.enable_grad()
+def _direction(task: Task, outputs: Tensor, generator: torch.Generator) -> Tensor:
+    """A random change of each row's outputs, among those that the task would notice."""
+    moved = (outputs + 0.3 * torch.randn(outputs.shape, generator=generator).to(outputs)).requires_grad_()
+    (gradient,) = torch.autograd.grad(task.divergence(moved, outputs), moved)
+    return gradient.sign() if gradient.ndim == 1 else torch.nn.functional.normalize(gradient, dim=-1, eps=1e-30)

@@ -1,0 +1,183 @@
+"""The stages of quantizing: calibration, retraining block by block, and retraining the scales on the outputs."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from paring.graph.blocks import Block, run_blocks, stream_values
+from paring.graph.capture import Batch
+from paring.graph.integers import IntegerProduct, TiedTable
+from paring.graph.layers import Table
+from paring.graph.network import Network
+from paring.quantization.block_training import BlockTraining
+from paring.quantization.calibrate import calibrate_network
+from paring.quantization.compensate import compensate
+from paring.quantization.influence import measure_influence
+from paring.quantization.retrain import Limits, Rates, retrain
+from paring.quantization.tables import integer_table, ties
+from paring.quantization.walk import Costs, Pair, Sample
+from paring.quantization.widths import Widths
+from paring.tasks.task import Task
+from paring.train.devices import mixed_precision
+from paring.train.loop import Period, Progress
+
+_SAMPLE_BYTES = 2_000_000_000  # the most that the samples take, with what enters the next block
+_MARKED_BATCHES = 8
+_MOST_CALIBRATING_BATCHES = 64
+_MOST_INFLUENCE_BATCHES = 16
+_MOST_BATCHES_JUDGING_A_BLOCK = 4
+# What a batch costs, in passes through the float network.
+_CALIBRATING_PASSES, _INFLUENCE_PASSES, _ADVANCING_PASSES, _TRAINING_PASSES = 5.0, 4.0, 2.2, 5.0
+_EPOCHS = 3
+_INFLUENCE_SHARE = 0.05
+# Training on the outputs pays only over many steps, which a large model has no time for.
+_OUTPUT_SHARE, _SLIGHT_OUTPUT_SHARE, _STEPS_WORTH_THE_OUTPUT_SHARE = 0.4, 0.08, 80
+_OUTPUT_RATES = Rates(codes=0.0, scales=1e-3, ranges=1e-3)
+
+
+class Stages:
+    """`twin` is the float network, which is never changed.
+
+    `batches` has no end, and `distinct` of them differ. The `held_out` ones judge states, and aren't trained on.
+    """
+
+    def __init__(
+        self,
+        twin: Network,
+        blocks: list[Block],
+        task: Task,
+        batches: Iterator[Batch],
+        distinct: float,
+        held_out: list[Batch],
+        generator: np.random.Generator,
+        progress: Progress,
+    ) -> None:
+        self.twin, self.blocks, self.task, self.held_out = twin, blocks, task, held_out
+        self._batches, self._distinct, self._generator, self._progress = batches, distinct, generator, progress
+        self._ties = ties(twin)
+        self._costs = Costs.measure(twin, blocks, held_out[0])
+        self._calibrating_batches = 1
+        self._compensating_seconds = [0.0] * len(blocks)
+
+    def affordable(self, seconds: float, passes: float) -> float:
+        """How many batches, at this many float passes each."""
+        return seconds / (passes * sum(self._costs.seconds))
+
+    def take(self, count: float) -> list[Batch]:
+        """About this many batches: at least one, and no more than differ or than the memory allows."""
+        each = 2 * self._costs.stream_bytes + sum(value.nbytes for value in self.held_out[0].values())
+        return list(islice(self._batches, max(1, int(min(count, self._distinct, _SAMPLE_BYTES / each)))))
+
+    def round(self, widths: Widths, token_counts: Tensor | None, batches: list[Batch]) -> Network:
+        """The integer network with each weight at its nearest code."""
+        network = self.twin.copy(sharing=self.twin)
+        calibrate_network(network, batches, widths.products, plain=self._ties.values())
+        for path, bits in widths.tables.items():
+            network.set_submodule(path, integer_table(self.twin.find(Table)[path], bits, token_counts))
+        for table, product in self._ties.items():
+            network.set_submodule(table, TiedTable(network.find(IntegerProduct)[product]))
+        return network.requires_grad_(False)
+
+    def calibrate(self, widths: Widths, token_counts: Tensor | None, seconds: float) -> Network:
+        """The integer network with its errors compensated, from as many batches as the time allows."""
+        batches = self.take(min(_MOST_CALIBRATING_BATCHES, self.affordable(seconds, _CALIBRATING_PASSES)))
+        self._calibrating_batches = len(batches)
+        network = self.round(widths, token_counts, batches[:_MARKED_BATCHES])
+        pair, samples = Pair(network, self.twin), list(map(Sample, batches))
+        for index, block in enumerate(self.blocks):
+            self._progress(f"Calibrating block {index + 1} of {len(self.blocks)}")
+            started = time.monotonic()
+            compensate(pair, block, samples, plain=self._ties.values())
+            self._compensating_seconds[index] = time.monotonic() - started
+            self._advance(pair, block, samples)
+        return network
+
+    def retrain(self, calibrated: Network, limits: Limits) -> Network | None:
+        """A retrained copy; None if the period is too short to be of use."""
+        spare = limits.period.left() - sum(self._compensating_seconds)
+        if (steps := self.affordable(spare, _TRAINING_PASSES)) < 10:
+            return None
+        network = calibrated.copy(sharing=self.twin)
+        share = _OUTPUT_SHARE if _OUTPUT_SHARE * steps >= _STEPS_WORTH_THE_OUTPUT_SHARE else _SLIGHT_OUTPUT_SHARE
+        self._retrain_blocks(network, replace(limits, period=Period.lasting(limits.period.left() - share * spare)))
+        self._retrain_on_outputs(network, limits)
+        return network
+
+    @torch.no_grad()
+    def divergence(self, network: Network) -> float:
+        """From the twin's outputs, on the held-out batches."""
+        with mixed_precision(self.twin.device):
+            pairs = ((run_blocks(self.blocks, it, batch) for it in (network, self.twin)) for batch in self.held_out)
+            return float(np.mean([float(self.task.divergence(*(it.float() for it in pair))) for pair in pairs]))
+
+    def _retrain_blocks(self, network: Network, limits: Limits) -> None:
+        def spare(index: int) -> float:
+            return limits.period.left() - sum(self._compensating_seconds[index:])
+
+        self._progress("Measuring which errors reach the output")
+        count = min(_MOST_INFLUENCE_BATCHES, self.affordable(_INFLUENCE_SHARE * spare(0), _INFLUENCE_PASSES))
+        influences = [*measure_influence(self.twin, self.blocks, self.task, self.take(count)), None]
+        steps = min(limits.steps, self.affordable(spare(0), _TRAINING_PASSES + _ADVANCING_PASSES / _EPOCHS))
+        samples = list(map(Sample, self.take(max(steps / _EPOCHS, self._calibrating_batches))))
+        held_out = list(map(Sample, self.held_out[:_MOST_BATCHES_JUDGING_A_BLOCK]))
+        pair, fixed = Pair(network, self.twin), _tied_parameters(network)
+
+        def lessons() -> Iterator[Sample]:
+            while True:
+                yield from (samples[number] for number in self._generator.permutation(len(samples)))
+
+        for index, (block, influence) in enumerate(zip(self.blocks, influences, strict=True)):
+            # What the block made up for has changed with the retraining of those before it.
+            compensate(pair, block, samples[: self._calibrating_batches], plain=self._ties.values())
+            costs = self._costs.seconds[index:]
+            advancing = _ADVANCING_PASSES * len(samples) * costs[0] * (not block.last)
+            period = Period.lasting(spare(index + 1) * costs[0] / sum(costs) - advancing)
+            say = self._saying(f"Retraining block {index + 1} of {len(self.blocks)}")
+            BlockTraining(pair, block, influence, self.task).run(
+                lessons(), held_out, fixed, replace(limits, period=period), say
+            )
+            self._advance(pair, block, samples + held_out)
+
+    def _retrain_on_outputs(self, network: Network, limits: Limits) -> None:
+        """Train all scales, offsets and biases together, against the twin's outputs. The codes stay as they are."""
+
+        def loss(batch: Batch) -> Tensor:
+            with torch.no_grad():
+                wanted = self.twin(**batch)
+            stream = None
+            for block in self.blocks:  # each is run again on the way back, so that only one holds its activations
+                stream = checkpoint(block, network, batch, stream, use_reentrant=False)
+            return self.task.divergence(stream_values(stream).float(), wanted.float())
+
+        if self.affordable(limits.period.left(), _TRAINING_PASSES) < len(self.held_out) + 2:
+            return
+        for parameter in set(network.parameters()) - _tied_parameters(network) - set(self.twin.parameters()):
+            parameter.requires_grad_()
+        retrain(
+            network,
+            self._batches,
+            loss,
+            error=lambda: self.divergence(network),
+            rates=_OUTPUT_RATES.of(network),
+            limits=limits,
+            progress=self._saying("Retraining the scales on the outputs"),
+        )
+        network.requires_grad_(False)
+
+    def _advance(self, pair: Pair, block: Block, samples: list[Sample]) -> None:
+        with mixed_precision(self.twin.device):
+            pair.advance(block, [] if block.last else samples)
+
+    def _saying(self, what: str) -> Progress:
+        return lambda step: self._progress(f"{what}: {step}")
+
+
+def _tied_parameters(network: Network) -> set[Tensor]:
+    """A product that is also the embedding table isn't trained: that would change what every block has seen."""
+    return {parameter for table in network.find(TiedTable).values() for parameter in table.product.parameters()}

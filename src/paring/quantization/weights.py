@@ -1,0 +1,88 @@
+"""Scales, zeros and codes for a weight: to the nearest, or with each error made up for by the weights after it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from paring.graph.integers import stored_scale, weight_of
+from paring.graph.rounding import in_groups
+from paring.runtime.precision import Precision
+
+_COLUMNS_AT_ONCE = 64
+_TRIED_SHARES = 10
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where the codes of a weight (outputs, inputs) lie. Both tensors are (outputs, groups)."""
+
+    precision: Precision
+    log_scale: Tensor
+    zero: Tensor
+
+    @property
+    def scale(self) -> Tensor:
+        return stored_scale(self.log_scale, self.precision)
+
+    def nearest(self, weight: Tensor) -> Tensor:
+        steps = in_groups(weight, self.precision.group) / self.scale[..., None]
+        return steps.add_(self.zero[..., None]).round_().clamp_(0, self.precision.top).flatten(1)[:, : weight.shape[1]]
+
+    def values(self, codes: Tensor) -> Tensor:
+        return weight_of(codes, self.zero, self.scale, self.precision.group)
+
+
+def spanning(weight: Tensor, precision: Precision, least_scale: Tensor) -> Grid:
+    """The grid with scale (max - min) / (2^bits - 1)."""
+    return _spanning(*in_groups(weight, precision.group).aminmax(dim=-1), precision, least_scale, 1.0)
+
+
+def _spanning(low: Tensor, high: Tensor, precision: Precision, least_scale: Tensor, share: float) -> Grid:
+    top, split = precision.top, precision.split
+    if precision.group:
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        zero = (-low / (high - low).clamp(min=1e-30) * top * split).round() / split
+    else:
+        high = torch.maximum(-low, high)
+        low, zero = -high, torch.full_like(high, -(-top * split // 2) / split)
+    return Grid(precision, (share * (high - low) / top).maximum(least_scale).log(), zero)
+
+
+def least_error(weight: Tensor, precision: Precision, least_scale: Tensor, importance: Tensor) -> Grid:
+    """The grid that clips as much as pays, each input counting by its `importance`."""
+    groups, counts = in_groups(weight, precision.group), in_groups(importance, precision.group)
+    low, high = groups.aminmax(dim=-1)
+    # The fewer the codes, and the more weights that share them, the more it pays to clip.
+    narrowest = min(0.85, precision.weight_bits * (0.18 if precision.group else 0.1))
+    best, errors = _spanning(low, high, precision, least_scale, 1.0), torch.full_like(low, torch.inf)
+    for share in torch.linspace(1, narrowest, _TRIED_SHARES).tolist():
+        grid = _spanning(low, high, precision, least_scale, share)
+        steps = torch.addcdiv(grid.zero[..., None], groups, grid.scale[..., None])
+        error = steps.round().clamp_(0, precision.top).sub_(steps).square_().mul_(counts).sum(-1) * grid.scale**2
+        better, errors = error < errors, error.minimum(errors)
+        best = Grid(precision, grid.log_scale.where(better, best.log_scale), grid.zero.where(better, best.zero))
+    return best
+
+
+def compensated(weight: Tensor, cholesky: Tensor, order: Tensor, grid: Grid) -> Tensor:
+    """Codes found one input at a time, in `order`, each error spread over the inputs still to come (GPTQ).
+
+    `cholesky` is the upper factor of the inverse of the inputs' covariance, in that order.
+    """
+    group = order // (grid.precision.group or len(order))
+    scales, zeros = grid.scale.T[group], grid.zero.T[group]
+    rest = weight.T[order]
+    shares = cholesky / cholesky.diagonal()[:, None]
+    codes = torch.empty_like(rest)
+    for start in range(0, len(order), _COLUMNS_AT_ONCE):
+        end = start + _COLUMNS_AT_ONCE
+        block, within = rest[start:end], shares[start:end, start:end]
+        for index, (row, scale, zero, code) in enumerate(
+            zip(block, scales[start:end], zeros[start:end], codes[start:end], strict=True)
+        ):
+            torch.addcdiv(zero, row, scale, out=code).round_().clamp_(0, grid.precision.top)
+            row.addcmul_(zero - code, scale)  # it now holds its error
+            block[index + 1 :].addr_(within[index, index + 1 :], row, alpha=-1)
+        rest[end:].addmm_(shares[start:end, end:].T, block, alpha=-1)
+    return codes[order.argsort()].T.contiguous()

@@ -1,0 +1,61 @@
+"""The encoder of an output folder, and running rows through any encoder."""
+
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from paring.data.rows import Rows
+from paring.runtime.encoding import SERVING_TOKENS, ArrayEncoder, ArrayInput, TextEncoder, TextInputs
+from paring.runtime.images import ImageEncoder, ImageInputs
+from paring.runtime.prompts import PromptEncoder, PromptInputs
+from paring.runtime.session import Feed
+
+Encoder = TextEncoder | PromptEncoder | ImageEncoder | ArrayEncoder
+Inputs = TextInputs | PromptInputs | ImageInputs | dict[str, ArrayInput]
+Runner = Callable[[Feed], NDArray[Any]]
+
+_ROWS_AT_ONCE = 4096
+_ROWS_BETWEEN_LOOKS_AT_THE_CLOCK = 100
+_PASSAGES_BETWEEN_LOOKS_AT_THE_CLOCK = 10
+
+
+def open_encoder(folder: Path, inputs: Inputs) -> Encoder:
+    if isinstance(inputs, ImageInputs):
+        return ImageEncoder(inputs)
+    if isinstance(inputs, dict):
+        return ArrayEncoder(inputs)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return TextEncoder(tokenizer, inputs) if isinstance(inputs, TextInputs) else PromptEncoder(tokenizer, inputs)
+
+
+def run_rows(model: Runner, encoder: Encoder, rows: Rows) -> NDArray[Any]:
+    """The model's outputs for the rows, in their order."""
+    return np.concatenate(list(run_chunks(model, encoder, rows)))
+
+
+def run_within(model: Runner, encoder: Encoder, rows: Rows, seconds: float) -> NDArray[Any]:
+    """The outputs for as many of the first rows as take about `seconds`."""
+    end = time.monotonic() + seconds
+    long = isinstance(encoder, PromptEncoder)
+    chunks = []
+    for chunk in run_chunks(
+        model, encoder, rows, _PASSAGES_BETWEEN_LOOKS_AT_THE_CLOCK if long else _ROWS_BETWEEN_LOOKS_AT_THE_CLOCK
+    ):
+        chunks.append(chunk)
+        if time.monotonic() > end:
+            break
+    return np.concatenate(chunks)
+
+
+def run_chunks(model: Runner, encoder: Encoder, rows: Rows, size: int = _ROWS_AT_ONCE) -> Iterator[NDArray[Any]]:
+    """The outputs for `size` rows at a time, so that memory follows the chunk."""
+    for start in range(0, len(rows), size):
+        encoded = encoder(rows.take(slice(start, start + size)))
+        batches = list(encoded.by_length(SERVING_TOKENS))
+        outputs = np.concatenate([model(encoded.feed(batch)) for batch in batches])
+        yield outputs[np.argsort(np.concatenate(batches))]

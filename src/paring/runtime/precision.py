@@ -1,0 +1,46 @@
+"""The bit widths of one product, and the kernel that they lead to."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Without a `group`, weights are symmetric with a scale for each output, and activations have one fixed range.
+
+    With one, each run of that many weights is affine, and each such run of a token's activations takes its
+    range from its own values.
+    """
+
+    weight_bits: int = 8
+    activation_bits: int | None = 8  # None leaves them in float
+    group: int | None = None
+
+    @property
+    def fixed_range(self) -> bool:
+        return self.activation_bits is not None and self.group is None
+
+    @property
+    def top(self) -> int:
+        """The highest weight code."""
+        # x86 without VNNI adds two uint8 x int8 products in 16 bits. 2 x 255 x 63 fits; 2 x 255 x 127 saturates.
+        return min(2**self.weight_bits - 1, 126 if self.fixed_range else 255)
+
+    @property
+    def split(self) -> int:
+        """With few codes, zero may lie halfway between two, so that none is wasted. The kernel counts half steps."""
+        return 2 if self.weight_bits <= 3 else 1
+
+    @property
+    def stored_bits(self) -> int:
+        """What a weight takes in the file."""
+        return self.weight_bits if self.weight_bits <= 6 else 8
+
+    @property
+    def kernel(self) -> Literal["int8", "4-bit groups", "8-bit groups", "float"]:
+        """The runtime's 2-bit kernel, and its 8-bit one on float activations, can be far slower than float."""
+        if self.fixed_range:
+            return "int8"
+        if self.group and self.weight_bits <= 4:
+            return "4-bit groups"
+        return "8-bit groups" if self.activation_bits == 8 else "float"

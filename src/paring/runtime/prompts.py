@@ -1,0 +1,93 @@
+"""Text to what a causal language model takes: tokens, and a cache of keys and values."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from paring.data.rows import TEXT_KEYS, Rows, text_rows
+from paring.data.split import FEWEST_CHECK_ROWS
+from paring.errors import InputError
+from paring.runtime.encoding import Encoded, TextEncoder, TextInputs
+from paring.runtime.session import Feed
+
+PAST, PRESENT = "past_key_values.", "present."
+_PIECE_CHARACTERS = 2000
+_MOST_CHARACTERS = 3_000_000  # of the passages: more than an hour's retraining reads
+_SHORTEST_PASSAGE = 4
+
+
+def cache_inputs(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.startswith(PAST)]
+
+
+@dataclass(frozen=True)
+class PromptInputs:
+    """How a language model takes text."""
+
+    max_length: int  # of the passages that it is judged on
+    context: int  # the most tokens that it takes
+    caches: dict[str, tuple[int, int]]  # by input name, the heads and their size
+    stop_ids: list[int]
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, inputs: PromptInputs) -> None:
+        self.inputs = inputs
+        self.tokenizer = tokenizer
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        # Padding comes last and is masked, so any token will do for it.
+        text = TextInputs(["input_ids", "attention_mask"], inputs.max_length, pad_id=0, pad_left=False, pairs=False)
+        self._text = TextEncoder(Tokenizer.from_str(tokenizer.to_str()), text)
+
+    def __call__(self, rows: Rows) -> Encoded:
+        encoded = self._text(rows)
+
+        def feed(chosen: Sequence[int] | NDArray[np.intp]) -> Feed:
+            return encoded.feed(chosen) | self.cache(len(chosen), 0)
+
+        return Encoded(encoded.lengths, feed)
+
+    def counts(self, rows: Rows) -> NDArray[np.intp]:
+        return self._text.counts(rows)
+
+    def cache(self, rows: int, length: int) -> Feed:
+        shapes = self.inputs.caches.items()
+        return {name: np.zeros((rows, heads, length, size), np.float32) for name, (heads, size) in shapes}
+
+    def made_up_step(self, rows: int, length: int, past: int) -> Feed:
+        """`length` new tokens in each row, after `past` cached ones."""
+        generator = np.random.default_rng(0)
+        ids = generator.integers(self.tokenizer.get_vocab_size(), size=(rows, length))
+        cache = {name: generator.random(blank.shape, np.float32) for name, blank in self.cache(rows, past).items()}
+        return {"input_ids": ids, "attention_mask": np.ones((rows, past + length), np.int64)} | cache
+
+    def passages(self, rows: Rows) -> Rows:
+        """`in_pieces` rows run together, and cut to `max_length` tokens; shorter, if that would give too few."""
+        pieces = single_texts(rows)
+        text = "".join(pieces[np.cumsum([0, *map(len, pieces[:-1])]) < _MOST_CHARACTERS])
+        starts = [start for start, _ in self.tokenizer.encode(text, add_special_tokens=False).offsets]
+        length = min(self.inputs.max_length, len(starts) // FEWEST_CHECK_ROWS)
+        if length < _SHORTEST_PASSAGE:
+            raise InputError(f"Too little text: {rows.origin} leaves {len(starts)} tokens to judge or train on.")
+        cuts = [0, *[*starts, len(text)][length::length]]
+        return replace(
+            text_rows(text[a:b] for a, b in pairwise(cuts)), origin=rows.origin, text_columns=rows.text_columns
+        )
+
+
+def single_texts(rows: Rows) -> NDArray[np.object_]:
+    if not rows.is_text or len(rows.inputs) > 1:
+        raise InputError(f"A language model takes single texts, and {rows.origin} holds pairs or numbers.")
+    return rows.inputs[TEXT_KEYS[0]]
+
+
+def in_pieces(rows: Rows) -> Rows:
+    """Each text with a line break after it, and long ones in several rows, so that they can be split fairly."""
+    lines = (f"{text}\n" for text in single_texts(rows))
+    pieces = (line[at : at + _PIECE_CHARACTERS] for line in lines for at in range(0, len(line), _PIECE_CHARACTERS))
+    return replace(text_rows(pieces), origin=rows.origin, text_columns=rows.text_columns)
