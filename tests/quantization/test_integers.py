@@ -25,7 +25,7 @@ def quantized(original, batches, bits=8):
 
 def calibrated(product, inputs):
     outputs = product(inputs).detach()
-    return calibrate(product, Precision(), Seen(inputs, inputs), Seen(outputs, outputs))
+    return calibrate(product, Precision(), *(Seen(it, it, len(it)) for it in (inputs, outputs)))
 
 
 def relative_error(actual, expected):

@@ -38,7 +38,7 @@ _MOST_HELD_OUT_BATCHES = 16
 # Shares of the time that is left when each stage starts.
 _HELD_OUT_SHARE = 0.004  # for one float pass over the held-out batches
 _SENSITIVITY_SHARE = 0.1
-_CALIBRATING_SHARE = 0.12
+_CALIBRATING_SHARE = 0.18
 _SPARE_SHARE = 0.015
 _SPARE_BYTES_FOR_A_PRODUCT = 1000
 

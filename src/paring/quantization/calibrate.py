@@ -1,7 +1,7 @@
 """Choosing scales and offsets by least error, from what each part sees on sample data."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,7 +19,7 @@ from paring.runtime.precision import Precision
 
 # Smaller matrices gain nothing from integers, and a model's last product is often one of them.
 _SMALLEST_WEIGHT = 4096
-_SAMPLES_PER_BATCH = 192
+_SAMPLES = 1536  # of each tensor
 # A spread is one more pass over the activations, so it is used only where the error is large without it.
 _ERROR_WORTH_SMOOTHING = 1e-3
 _OUTPUT_ERROR_WORTH_SPREADING = 0.05
@@ -32,10 +32,11 @@ class Seen:
 
     samples: Tensor
     extremes: Tensor
+    count: int  # of all the values of a channel
     places: int = 0  # the axes that follow the channels
 
 
-def quantize_products(network: Network, batches: Iterable[Batch]) -> None:
+def quantize_products(network: Network, batches: Sequence[Batch]) -> None:
     """Replace the convolutions and the large matrix products by 8-bit ones, in place."""
     products = network.find(Product).items()
     large = [path for path, it in products if isinstance(it, Convolution) or it.weight.numel() >= _SMALLEST_WEIGHT]
@@ -44,7 +45,7 @@ def quantize_products(network: Network, batches: Iterable[Batch]) -> None:
 
 @torch.no_grad()
 def calibrate_network(
-    network: Network, batches: Iterable[Batch], precisions: Mapping[str, Precision], plain: Collection[str] = ()
+    network: Network, batches: Sequence[Batch], precisions: Mapping[str, Precision], plain: Collection[str] = ()
 ) -> None:
     """Replace these products by integer ones, in place, with each weight rounded to the nearest code.
 
@@ -66,7 +67,7 @@ def calibrate_network(
     _share_ranges(network)
 
 
-def _mark(network: Network, paths: list[str], batches: Iterable[Batch]) -> tuple[dict[str, Seen], dict[str, Seen]]:
+def _mark(network: Network, paths: list[str], batches: Sequence[Batch]) -> tuple[dict[str, Seen], dict[str, Seen]]:
     """What goes into each part, and what comes out."""
     marks: dict[tuple[str, int], list[Seen]] = defaultdict(list)
     generator = torch.Generator().manual_seed(0)
@@ -76,8 +77,10 @@ def _mark(network: Network, paths: list[str], batches: Iterable[Batch]) -> tuple
             places = 0 if isinstance(network.get_submodule(path), Linear) else tensor.ndim - 2
             values = tensor.movedim(-1 - places, -1).reshape(-1, tensor.shape[-1 - places])
             # An even spread, not a stride: a stride could meet the same position in every row.
-            chosen = torch.randperm(len(values), generator=generator)[:_SAMPLES_PER_BATCH]
-            marks[path, side].append(Seen(values[chosen], torch.stack([values.amin(0), values.amax(0)]), places))
+            chosen = torch.randperm(len(values), generator=generator)[: _SAMPLES // len(batches) + 1]
+            marks[path, side].append(
+                Seen(values[chosen], torch.stack([values.amin(0), values.amax(0)]), len(values), places)
+            )
 
     with marking(network, paths, mark):
         for batch in batches if paths else ():
@@ -85,7 +88,7 @@ def _mark(network: Network, paths: list[str], batches: Iterable[Batch]) -> tuple
     sides: tuple[dict[str, Seen], dict[str, Seen]] = {}, {}
     for (path, side), seen in marks.items():
         samples, extremes = torch.cat([it.samples for it in seen]), torch.cat([it.extremes for it in seen])
-        sides[side][path] = Seen(samples.float(), extremes.float(), seen[0].places)
+        sides[side][path] = Seen(samples.float(), extremes.float(), sum(it.count for it in seen), seen[0].places)
     return sides
 
 
@@ -183,8 +186,12 @@ def _least_error_range(seen: Seen, bits: int, gain: Tensor, spread: Tensor | Non
         scale = ((end - start) / top).clamp(min=1e-12)
         return Range(bits, scale.log(), (-start / scale).round(), spread)
 
-    candidates = (candidate(0.8**cuts) for cuts in range(3 + 3 * (8 - bits)))
-    best = min(candidates, key=lambda grid: float((grid(seen.samples) - seen.samples).square_().sum(0) @ gain))
+    def error(grid: Range) -> float:
+        typical, rare = ((grid(values) - values).square_() for values in (seen.samples, seen.extremes))
+        # A sample seldom holds the rare large values, which are what clipping loses.
+        return float((typical.mean(0) + rare.sum(0) / seen.count) @ gain)
+
+    best = min((candidate(0.8**cuts) for cuts in range(3 + 3 * (8 - bits))), key=error)
     rounded = best(seen.samples)
     best.spread = None if spread is None else spread.view(-1, *[1] * seen.places)
     return best, rounded

@@ -98,8 +98,7 @@ def _refit(integer: IntegerProduct, twin: Product, moments: _Moments | None) -> 
         order = covariance.diagonal().argsort(descending=True)
         cholesky = _inverse_factor(covariance[order][:, order], (mean / spread).square().mean(), moments.count)
         weight = weight + (cholesky.T @ (cholesky @ cross[order]))[order.argsort()].T
-        grid = least_error(weight, precision, least, cholesky.diagonal()[order.argsort()] ** -2)
-        codes = compensated(weight, cholesky, order, grid)
+        grid, codes = compensated(weight, precision, least, cholesky, order)
     integer.weight, integer.zero = codes.reshape(twin.weight.shape).to(torch.uint8), grid.zero
     integer.log_scale.copy_(grid.log_scale)
     if moments:

@@ -28,8 +28,7 @@ from paring.train.devices import mixed_precision
 from paring.train.loop import Period, Progress
 
 _SAMPLE_BYTES = 2_000_000_000  # the most that the samples take, with what enters the next block
-_MARKED_BATCHES = 8
-_MOST_CALIBRATING_BATCHES = 64
+_MOST_CALIBRATING_BATCHES = 128
 _MOST_INFLUENCE_BATCHES = 16
 _MOST_BATCHES_JUDGING_A_BLOCK = 4
 # What a batch costs, in passes through the float network.
@@ -88,7 +87,7 @@ class Stages:
         """The integer network with its errors compensated, from as many batches as the time allows."""
         batches = self.take(min(_MOST_CALIBRATING_BATCHES, self.affordable(seconds, _CALIBRATING_PASSES)))
         self._calibrating_batches = len(batches)
-        network = self.round(widths, token_counts, batches[:_MARKED_BATCHES])
+        network = self.round(widths, token_counts, batches)
         pair, samples = Pair(network, self.twin), list(map(Sample, batches))
         for index, block in enumerate(self.blocks):
             self._progress(f"Calibrating block {index + 1} of {len(self.blocks)}")

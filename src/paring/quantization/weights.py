@@ -9,8 +9,10 @@ from paring.graph.integers import stored_scale, weight_of
 from paring.graph.rounding import in_groups
 from paring.runtime.precision import Precision
 
-_COLUMNS_AT_ONCE = 64
+_COLUMNS_AT_ONCE = 32
+_OUTPUTS_AT_ONCE = 4096
 _TRIED_SHARES = 10
+_WAYS_TO_THE_FULL_SPAN = (0.0, 0.25, 0.5, 0.8)
 
 
 @dataclass(frozen=True)
@@ -65,24 +67,41 @@ def least_error(weight: Tensor, precision: Precision, least_scale: Tensor, impor
     return best
 
 
-def compensated(weight: Tensor, cholesky: Tensor, order: Tensor, grid: Grid) -> Tensor:
-    """Codes found one input at a time, in `order`, each error spread over the inputs still to come (GPTQ).
+def compensated(
+    weight: Tensor, precision: Precision, least_scale: Tensor, cholesky: Tensor, order: Tensor
+) -> tuple[Grid, Tensor]:
+    """The grid and the codes with the least error in each output.
 
-    `cholesky` is the upper factor of the inverse of the inputs' covariance, in that order.
+    `cholesky` is the upper factor of the inverse of the inputs' covariance, taken in `order`. Compensation
+    makes clipping dearer than it is for nearest codes, so wider grids than theirs are tried too.
     """
-    group = order // (grid.precision.group or len(order))
-    scales, zeros = grid.scale.T[group], grid.zero.T[group]
-    rest = weight.T[order]
+    tight = least_error(weight, precision, least_scale, cholesky.diagonal()[order.argsort()] ** -2)
+    full = spanning(weight, precision, least_scale)
+    tried = torch.stack([tight.log_scale.lerp(full.log_scale, way) for way in _WAYS_TO_THE_FULL_SPAN])
+    log_scales, codes = [], []
+    for rows in torch.arange(len(weight), device=weight.device).split(_OUTPUTS_AT_ONCE):
+        grid = Grid(precision, tried[:, rows].flatten(0, 1), tight.zero[rows].repeat(len(tried), 1))
+        found, errors = _one_input_at_a_time(weight[rows].repeat(len(tried), 1), grid, cholesky, order)
+        best = errors.view(len(tried), -1).argmin(0) * len(rows) + rows - rows[0]
+        log_scales.append(grid.log_scale[best])
+        codes.append(found[:, best][order.argsort()].T)
+    return Grid(precision, torch.cat(log_scales), tight.zero), torch.cat(codes)
+
+
+def _one_input_at_a_time(weight: Tensor, grid: Grid, cholesky: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """Each error is spread over the inputs still to come (GPTQ). Gives codes (inputs in order, outputs), and errors."""
+    groups = (order // (grid.precision.group or len(order))).tolist()
+    scales, zeros = grid.scale.T.contiguous().unbind(), grid.zero.T.contiguous().unbind()
+    rest = weight.T[order].contiguous()
     shares = cholesky / cholesky.diagonal()[:, None]
     codes = torch.empty_like(rest)
     for start in range(0, len(order), _COLUMNS_AT_ONCE):
         end = start + _COLUMNS_AT_ONCE
         block, within = rest[start:end], shares[start:end, start:end]
-        for index, (row, scale, zero, code) in enumerate(
-            zip(block, scales[start:end], zeros[start:end], codes[start:end], strict=True)
-        ):
+        for index, (row, group, code) in enumerate(zip(block, groups[start:end], codes[start:end], strict=True)):
+            scale, zero = scales[group], zeros[group]
             torch.addcdiv(zero, row, scale, out=code).round_().clamp_(0, grid.precision.top)
             row.addcmul_(zero - code, scale)  # it now holds its error
             block[index + 1 :].addr_(within[index, index + 1 :], row, alpha=-1)
         rest[end:].addmm_(shares[start:end, end:].T, block, alpha=-1)
-    return codes[order.argsort()].T.contiguous()
+    return codes, cholesky.diagonal() ** -2 @ rest.square_()
