@@ -59,7 +59,7 @@ def resnet(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def made(resnet, photos, tmp_path_factory):
-    result = paring.quantize(resnet, photos, activation_bits=4, effort="low", time="5m")
+    result = paring.quantize(resnet, photos, activation_bits=4, effort="low", time="2m")
     return result, result.save(tmp_path_factory.mktemp("made") / "out")
 
 
@@ -140,6 +140,13 @@ def test_an_unreadable_image_is_named_before_any_long_work(resnet, photos, tmp_p
     status, _, error = command("quantize", resnet, "--data", tmp_path / "photos", "-o", tmp_path / "o")
     assert status == 2
     assert "green/004.PNG can't be read" in error
+
+
+def test_pixels_of_another_size_than_the_processors_are_taken_as_arrays(resnet, tmp_path):
+    pixels = torch.randn(80, 3, 24, 24)
+    result = paring.quantize(resnet, pixels, weight_bits=8, effort="none", time="20s")
+    outputs = paring.load(result.save(tmp_path / "o")).outputs(pixels)
+    assert np.median(np.abs(outputs - result.model(pixels).numpy())) < 1e-4
 
 
 def test_a_resized_copy_of_a_checked_photo_is_not_trained_on():

@@ -38,7 +38,7 @@ def made(request, text_file, tmp_path_factory):
     models.language_tokenizer().save_pretrained(folder / "source")
     options = {"weight_bits": weight_bits, "activation_bits": activation_bits, "effort": effort}
     result = paring.quantize(
-        folder / "source", text_file, models.reviews(60, 5)[0], max_length=24, time="5m", **options
+        folder / "source", text_file, models.reviews(60, 5)[0], max_length=24, time="2m", **options
     )
     return model, result, result.save(folder / "out")
 

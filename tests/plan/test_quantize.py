@@ -12,7 +12,7 @@ import paring
 
 @pytest.fixture(scope="module")
 def narrow(classifier_folder, review_files):
-    return paring.quantize(classifier_folder, *review_files, weight_bits=3, effort="low", time="5m")
+    return paring.quantize(classifier_folder, *review_files, weight_bits=3, effort="low", time="2m")
 
 
 def test_the_report_gives_each_modules_bits_and_errors_and_names_the_wider_kernel(narrow, tmp_path):
@@ -38,8 +38,8 @@ def test_the_saved_file_has_the_reported_quality_and_reopens_in_torch(narrow, re
 def test_labels_change_nothing_unless_fine_tuning_is_asked_for():
     model, inputs = models.perceptron(16, 64, 64, 2), torch.randn(1500, 16)
     labelled = {"input": inputs, "labels": (inputs[:, 0] > 0).long()}
-    plain = paring.quantize(model, labelled, weight_bits=8, effort="none").report
-    tuned = paring.quantize(model, labelled, weight_bits=8, effort="none", fine_tune="6s").report
+    plain = paring.quantize(model, labelled, weight_bits=8, effort="none", time="40s").report
+    tuned = paring.quantize(model, labelled, weight_bits=8, effort="none", time="40s", fine_tune="6s").report
     assert abs(plain.quality.drop) < 3
     assert tuned.quality.original == plain.quality.original < 75
     assert tuned.quality.compressed > 90
@@ -50,21 +50,35 @@ def test_labels_change_nothing_unless_fine_tuning_is_asked_for():
 def test_half_precision_goes_in_and_the_model_is_unchanged(dtype):
     model, inputs = models.perceptron(16, 64, 64, 3).to(dtype), torch.randn(200, 16).to(dtype)
     before = copy.deepcopy(model.state_dict())
-    result = paring.quantize(model, inputs, weight_bits=6, activation_bits="float", effort="none")
+    result = paring.quantize(model, inputs, weight_bits=6, activation_bits="float", effort="none", time="40s")
     torch.testing.assert_close(result.model(inputs.float()), model(inputs).float(), atol=0.3, rtol=0)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
 def test_a_size_holds_to_the_byte_and_is_used(tmp_path):
-    result = paring.quantize(models.perceptron(64, 256, 256, 256, 10), torch.randn(300, 64), size=0.1, effort="none")
+    result = paring.quantize(
+        models.perceptron(64, 256, 256, 256, 10), torch.randn(300, 64), size=0.1, effort="none", time="40s"
+    )
     assert 85_000 < (result.save(tmp_path / "o") / "model.onnx").stat().st_size <= 100_000
     assert len({module.weight_bits for module in result.report.modules}) > 1
     assert result.report.unmet is None
 
 
 def test_a_size_that_cannot_be_met_still_writes_the_smallest_model(command, classifier_folder, review_files, tmp_path):
-    arguments = ["--data", review_files[0], "--size", "0.01", "--effort", "none", "--json", "-o", tmp_path / "o"]
+    arguments = [
+        "--data",
+        review_files[0],
+        "--size",
+        "0.01",
+        "--effort",
+        "none",
+        "--time",
+        "40s",
+        "--json",
+        "-o",
+        tmp_path / "o",
+    ]
     status, text, _ = command("quantize", classifier_folder, *arguments)
     report = json.loads(text)
     assert (status, {module["weight_bits"] for module in report["modules"]}) == (3, {2})
@@ -80,7 +94,7 @@ def test_no_loss_allowed_at_2_bits_is_a_clear_miss():
 
 
 def test_an_output_folder_can_be_quantized_again(narrow, review_files, tmp_path):
-    again = paring.quantize(narrow.save(tmp_path / "o"), *review_files, weight_bits=2, effort="none")
+    again = paring.quantize(narrow.save(tmp_path / "o"), *review_files, weight_bits=2, effort="none", time="40s")
     assert again.report.compressed.megabytes < again.report.original.megabytes
     assert (
         paring.load_torch(again.save(tmp_path / "again"))(
@@ -114,6 +128,14 @@ def test_a_sample_that_is_not_finite_is_named():
     inputs[41, 3] = np.nan
     with pytest.raises(paring.InputError, match="Row 41"):
         paring.quantize(models.perceptron(16, 8, 2), inputs)
+
+
+def test_a_model_that_overflows_on_a_sample_is_refused():
+    model, inputs = models.perceptron(16, 32, 32, 2), torch.randn(200, 16)
+    inputs[:150] *= 1e37
+    model[0].weight.data *= 100
+    with pytest.raises(paring.InputError, match="NaN or infinity after 0"):
+        paring.quantize(model, inputs, torch.randn(30, 16), time="40s")
 
 
 def test_fine_tuning_without_labels_is_refused():

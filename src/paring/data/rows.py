@@ -22,7 +22,7 @@ UNNAMED = ""  # the key of an array that came without a name
 
 @dataclass(frozen=True)
 class Rows:
-    """Texts under `TEXT_KEYS`, pictures under `IMAGE_KEY`, or numeric arrays by name, all with one entry for each row."""
+    """Texts under `TEXT_KEYS`, pictures under `IMAGE_KEY`, or numeric arrays by name: one entry for each row."""
 
     inputs: dict[str, NDArray[Any]]
     labels: NDArray[Any] | None = None

@@ -62,7 +62,7 @@ class Network(nn.Module):
         return next(iter(self.state_dict().values()), torch.empty(0)).device
 
     def copy(self, sharing: "Network | None" = None) -> "Network":
-        """A copy with weights of its own, but for those of `sharing`. Buffers never change in place, so they are shared."""
+        """A copy with weights of its own, but for those of `sharing`. Buffers never change, so they are shared."""
         shared = (*self.buffers(), *(sharing.parameters() if sharing else ()))
         return copy.deepcopy(self, {id(tensor): tensor for tensor in shared})
 

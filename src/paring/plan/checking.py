@@ -53,7 +53,7 @@ class Checker:
         return self._job.task.digesting(Session(candidate.file, self._job.options.threads))
 
     def seconds_needed(self, timing: float, passes: float = 1) -> float:
-        """An allowance for checking and timing all candidates, which together cost this many `passes` of the original."""
+        """An allowance for checking and timing all candidates, which cost this many `passes` of the original."""
         # A turn of timing is three padded batches for each file, however long those take.
         batch = max(THROUGHPUT_BATCH, self._job.options.batch_size)
         rows = batch / _TIMED_TOKENS_IN_A_PASSAGE if isinstance(self._job.task, Generation) else batch

@@ -91,8 +91,8 @@ def kernel_notes(network: Network) -> list[str]:
         if bits < {"int8": 7, "4-bit groups": 4, "8-bit groups": 7, "float": 32}[kernel]:
             wider = {"int8": "8-bit", "4-bit groups": "4-bit", "8-bit groups": "8-bit", "float": "float"}[kernel]
             notes.append(
-                f"{bits}-bit weights have no fast kernel here, so they run in the {wider} one with the same values. They "
-                f"are widened on loading: they save disk, and no memory or time over {wider} weights."
+                f"{bits}-bit weights have no fast kernel here, so they run in the {wider} one with the same values. "
+                f"They are widened on loading: they save disk, and no memory or time over {wider} weights."
             )
         if precision.activation_bits and precision.activation_bits < 8:
             notes.append(

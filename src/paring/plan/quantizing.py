@@ -73,7 +73,8 @@ class Quantizer:
         started = time.monotonic()
         before = after = Pair(chosen.network, self._twin).errors(stages.blocks, stages.held_out)
         divergence = stages.divergence(chosen.network)
-        self._compare_with_reference(chosen)
+        if self._options.activations:
+            self._compare_with_reference(chosen)
         finishing = time.monotonic() - started + self._exporting_seconds + _SPARE_SHARE * period.length
         if network := self._retrained(stages, chosen.network, Period.lasting(period.left() - finishing)):
             made.append(self._export("retrained", network, retrained=True))
@@ -161,8 +162,8 @@ class Quantizer:
             np.linalg.norm(exact) + 1e-30
         )
         self.notes.append(
-            f"On one row, the calibrated file's outputs are within {gap:.2%} of those of plain integer arithmetic. A value "
-            "on the boundary between two codes may round either way, and later layers enlarge that."
+            f"On one row, the calibrated file's outputs are within {gap:.2%} of those of plain integer arithmetic. "
+            "A value on the boundary between two codes may round either way, and later layers enlarge that."
         )
 
     def _export(self, name: str, network: Network, retrained: bool = False) -> Candidate:

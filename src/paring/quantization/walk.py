@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from paring.errors import InputError
 from paring.graph.blocks import Block, Stream, stream_values
 from paring.graph.capture import Batch
 from paring.graph.layers import Matrix, Product, Window
@@ -43,6 +44,11 @@ class Pair:
     def advance(self, block: Block, samples: Iterable[Sample]) -> None:
         for sample in samples:
             sample.twin_stream = block(self.twin, sample.batch, sample.twin_stream)
+            if not stream_values(sample.twin_stream).sum(dtype=torch.float32).isfinite():
+                name = list(block.products.values())[-1]
+                raise InputError(
+                    f"The original model gives NaN or infinity after {name} on the data. Repair it or them."
+                )
             sample.stream = block(self.network, sample.batch, sample.stream)
 
     def compare(self, block: Block, sample: Sample) -> Comparison:

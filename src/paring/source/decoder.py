@@ -12,7 +12,7 @@ from paring.runtime.prompts import PAST
 
 
 class Decoder(nn.Module):
-    """Takes and returns its cache as plain tensors. Positions follow from the mask, so padding may be on either side."""
+    """Takes and returns its cache as plain tensors. Positions follow from the mask, so either side may be padded."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

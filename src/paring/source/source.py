@@ -1,6 +1,7 @@
 """The original model, in the one form that the rest of Paring takes."""
 
 import inspect
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -41,12 +42,13 @@ class Source:
         """How these rows become the module's inputs."""
         if self.task == "generation":
             return self._prompt_encoder(max_length)
+        if rows.is_images:
+            return ImageEncoder(read_preprocessor(self.image_processor))
         if self.image_processor is not None:
-            try:
-                return ImageEncoder(read_preprocessor(self.image_processor))
-            except InputError:
-                if rows.is_images:
-                    raise
+            with suppress(InputError):  # pixels that the processor could have made leave a folder that takes images
+                encoder = ImageEncoder(read_preprocessor(self.image_processor))
+                encoder(rows)
+                return encoder
         return self._text_encoder(rows, max_length) if rows.is_text else self._array_encoder(rows)
 
     def save_companions(self, folder: Path, encoder: Encoder) -> None:
