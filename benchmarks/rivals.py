@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -12,7 +13,7 @@ import numpy as np
 import onnx
 import openvino
 import torch
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
 
 from paring.graph.capture import FirstOutput
 from paring.runtime.session import Feed, Session, file_megabytes
@@ -20,6 +21,11 @@ from paring.source.source import Source
 
 INT8_RIVAL = "ORT dynamic int8, per channel, `reduce_range`"
 Runner = tuple[Callable[[Feed], np.ndarray], float]  # and its size in MB
+
+
+def machine() -> str:
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "nncf", "torch"))
+    return f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}; {libraries}"
 
 
 def onnx_runner(file: Path) -> Runner:
@@ -33,7 +39,15 @@ def rivals(source: Source, float_file: Path, calibration: list[Feed]) -> dict[st
         "ORT dynamic int8, defaults": _dynamic(float_file, "defaults"),
         "ORT dynamic int8, per channel": _dynamic(float_file, "channel", per_channel=True),
         INT8_RIVAL: _dynamic(float_file, "reduced", per_channel=True, reduce_range=True),
-        "NNCF int8 on OpenVINO": _nncf(float_file, calibration),
+        "NNCF int8 on OpenVINO": _nncf(float_file, calibration, nncf.ModelType.TRANSFORMER),
+    }
+
+
+def static_rivals(float_file: Path, calibration: list[Feed]) -> dict[str, Runner]:
+    return {
+        "ORT float": onnx_runner(float_file),
+        "ORT static int8, per channel, `reduce_range`": _static(float_file, calibration),
+        "NNCF int8 on OpenVINO": _nncf(float_file, calibration, None),
     }
 
 
@@ -45,20 +59,36 @@ def _pytorch(source: Source) -> Runner:
     return run, sum(parameter.nbytes for parameter in source.module.parameters()) / 1e6
 
 
-def _dynamic(float_file: Path, name: str, **options: bool) -> Runner:
+def _without_shapes(float_file: Path) -> onnx.ModelProto:
     model = onnx.load(float_file)
     del model.graph.value_info[:]  # the quantizer transposes weights, then trips over their recorded shapes
+    return model
+
+
+def _dynamic(float_file: Path, name: str, **options: bool) -> Runner:
     file = float_file.with_name(f"{name}.onnx")
-    quantize_dynamic(model, file, **options)
+    quantize_dynamic(_without_shapes(float_file), file, **options)
     return onnx_runner(file)
 
 
-def _nncf(float_file: Path, calibration: list[Feed]) -> Runner:
+def _static(float_file: Path, calibration: list[Feed]) -> Runner:
+    feeds, file = iter(calibration), float_file.with_name("static.onnx")
+
+    class Reader(CalibrationDataReader):
+        def get_next(self) -> Feed | None:
+            return next(feeds, None)
+
+    options = {"per_channel": True, "reduce_range": True, "activation_type": QuantType.QUInt8}
+    quantize_static(_without_shapes(float_file), file, Reader(), **options)
+    return onnx_runner(file)
+
+
+def _nncf(float_file: Path, calibration: list[Feed], kind: nncf.ModelType | None) -> Runner:
     core = openvino.Core()
     model = nncf.quantize(
         core.read_model(float_file),
         nncf.Dataset(calibration),
-        model_type=nncf.ModelType.TRANSFORMER,
+        model_type=kind,
         subset_size=len(calibration),
     )
     file = float_file.with_name("nncf.xml")

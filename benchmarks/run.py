@@ -7,23 +7,17 @@ measure it again, and its folder in benchmarks/work to compress it again too.
 """
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from commands import DISTILBERT, HERE, SST2, run_once
 from summary import write_tables
 from tables import data_folder
 
-HERE = Path(__file__).parent
-DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-SST2 = ("text/sst2/train.csv.gz", "text/sst2/dev.csv.gz")
 BANKING77 = ("text/banking77/train.csv.gz", "text/banking77/test.csv.gz")
 TIMING_SECONDS = 40
 
@@ -46,37 +40,24 @@ CASES = {
 
 
 def compress(case: Case, data: Path, work: Path) -> dict[str, float]:
-    """Run the command as a user would, once. Returns its wall time and peak memory."""
-    record = work / "run.json"
-    if not record.exists():
-        work.mkdir(parents=True, exist_ok=True)
-        inputs = ["--data", data / case.data, "--eval", data / case.evaluation, "--max-drop", "1"]
-        if not case.labelled:
-            import pandas as pd
+    inputs = ["--data", data / case.data, "--eval", data / case.evaluation, "--max-drop", "1"]
+    if not case.labelled:
+        import pandas as pd
 
-            pd.read_csv(data / case.data)[["text"]].to_csv(work / "texts.csv", index=False)
-            inputs = ["--data", work / "texts.csv"]
-        options = ["--time", case.time, "--seed", str(case.seed), "-o", work / "output"]
-        start = time.monotonic()
-        process = subprocess.Popen([sys.executable, "-m", "paring.cli", "compress", case.model, *inputs, *options])
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(f"paring compress ended with status {os.waitstatus_to_exitcode(status)}")
-        record.write_text(
-            json.dumps({"minutes": (time.monotonic() - start) / 60, "peak_gb": usage.ru_maxrss * 1024 / 1e9})
-        )
-    return json.loads(record.read_text())
+        work.mkdir(parents=True, exist_ok=True)
+        pd.read_csv(data / case.data)[["text"]].to_csv(work / "texts.csv", index=False)
+        inputs = ["--data", work / "texts.csv"]
+    return run_once(work, "compress", case.model, *inputs, "--time", case.time, "--seed", str(case.seed))
 
 
 def measure(case: Case, data: Path, output: Path) -> dict[str, Any]:
     """The quality of Paring's file and of every rival, and their speeds taken in turns."""
     import numpy as np
-    import torch
 
     import paring  # before the rivals, as it turns the runtime's telemetry off
 
     # isort: split
-    from rivals import INT8_RIVAL, onnx_runner, rivals
+    from rivals import INT8_RIVAL, machine, onnx_runner, rivals
 
     from paring.data.rows import read_rows
     from paring.plan.original import export_original
@@ -97,11 +78,10 @@ def measure(case: Case, data: Path, output: Path) -> dict[str, Any]:
         models = {name: model for name, (model, _) in runners.items()}
         scorers = {name: metric.scorer(run_rows(model, encoder, rows), labels) for name, model in models.items()}
         speeds = time_serving(models, encoder, rows, 1, TIMING_SECONDS)
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "nncf", "torch"))
     report = predictor.manifest.report
     return {
         "metric": metric.name,
-        "machine": f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}; {libraries}",
+        "machine": machine(),
         "rival": INT8_RIVAL,
         "verdict": report["verdict"],
         "steps": report["steps"],
