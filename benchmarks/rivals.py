@@ -15,9 +15,11 @@ import openvino
 import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
 
-from paring.graph.capture import FirstOutput
+from paring.graph.calling import Flat
 from paring.runtime.session import Feed, Session, file_megabytes
 from paring.source.source import Source
+from paring.tasks.task import model_inputs
+from paring.train.devices import to_batch
 
 INT8_RIVAL = "ORT dynamic int8, per channel, `reduce_range`"
 Runner = tuple[Callable[[Feed], np.ndarray], float]  # and its size in MB
@@ -28,33 +30,33 @@ def machine() -> str:
     return f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}; {libraries}"
 
 
-def onnx_runner(file: Path) -> Runner:
-    return Session(file, takes_turns=True), file_megabytes(file)
+def onnx_runner(file: Path, threads: int | None = None) -> Runner:
+    return Session(file, threads, takes_turns=True), file_megabytes(file)
 
 
 def rivals(source: Source, float_file: Path, calibration: list[Feed]) -> dict[str, Runner]:
     return {
         "PyTorch float": _pytorch(source),
         "ORT float": onnx_runner(float_file),
-        "ORT dynamic int8, defaults": _dynamic(float_file, "defaults"),
-        "ORT dynamic int8, per channel": _dynamic(float_file, "channel", per_channel=True),
-        INT8_RIVAL: _dynamic(float_file, "reduced", per_channel=True, reduce_range=True),
+        "ORT dynamic int8, defaults": dynamic_int8(float_file, "defaults"),
+        "ORT dynamic int8, per channel": dynamic_int8(float_file, "channel", per_channel=True),
+        INT8_RIVAL: dynamic_int8(float_file, "reduced", per_channel=True, reduce_range=True),
         "NNCF int8 on OpenVINO": _nncf(float_file, calibration, nncf.ModelType.TRANSFORMER),
     }
 
 
-def static_rivals(float_file: Path, calibration: list[Feed]) -> dict[str, Runner]:
+def static_rivals(float_file: Path, calibration: list[Feed], threads: int | None = None) -> dict[str, Runner]:
     return {
-        "ORT float": onnx_runner(float_file),
-        "ORT static int8, per channel, `reduce_range`": _static(float_file, calibration),
-        "NNCF int8 on OpenVINO": _nncf(float_file, calibration, None),
+        "ORT float": onnx_runner(float_file, threads),
+        "ORT static int8, per channel, `reduce_range`": _static(float_file, calibration, threads),
+        "NNCF int8 on OpenVINO": _nncf(float_file, calibration, None, threads),
     }
 
 
 def _pytorch(source: Source) -> Runner:
     @torch.inference_mode()
     def run(feed: Feed) -> np.ndarray:
-        return FirstOutput(source.module, list(feed))(*map(torch.from_numpy, feed.values())).numpy()
+        return Flat(source.module, list(model_inputs(feed))).first(to_batch(feed)).numpy()
 
     return run, sum(parameter.nbytes for parameter in source.module.parameters()) / 1e6
 
@@ -65,13 +67,13 @@ def _without_shapes(float_file: Path) -> onnx.ModelProto:
     return model
 
 
-def _dynamic(float_file: Path, name: str, **options: bool) -> Runner:
+def dynamic_int8(float_file: Path, name: str, threads: int | None = None, **options: bool) -> Runner:
     file = float_file.with_name(f"{name}.onnx")
     quantize_dynamic(_without_shapes(float_file), file, **options)
-    return onnx_runner(file)
+    return onnx_runner(file, threads)
 
 
-def _static(float_file: Path, calibration: list[Feed]) -> Runner:
+def _static(float_file: Path, calibration: list[Feed], threads: int | None) -> Runner:
     feeds, file = iter(calibration), float_file.with_name("static.onnx")
 
     class Reader(CalibrationDataReader):
@@ -80,18 +82,22 @@ def _static(float_file: Path, calibration: list[Feed]) -> Runner:
 
     options = {"per_channel": True, "reduce_range": True, "activation_type": QuantType.QUInt8}
     quantize_static(_without_shapes(float_file), file, Reader(), **options)
-    return onnx_runner(file)
+    return onnx_runner(file, threads)
 
 
-def _nncf(float_file: Path, calibration: list[Feed], kind: nncf.ModelType | None) -> Runner:
+def _nncf(float_file: Path, calibration: list[Feed], kind: nncf.ModelType | None, threads: int | None = None) -> Runner:
     core = openvino.Core()
     model = nncf.quantize(
         core.read_model(float_file),
-        nncf.Dataset(calibration),
+        nncf.Dataset(calibration, model_inputs),
         model_type=kind,
         subset_size=len(calibration),
     )
     file = float_file.with_name("nncf.xml")
     openvino.save_model(model, file)
-    compiled = core.compile_model(model, "CPU", {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False})
-    return lambda feed: compiled(feed)[0], file.with_suffix(".bin").stat().st_size / 1e6
+    compiled = core.compile_model(
+        model,
+        "CPU",
+        {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False, "INFERENCE_NUM_THREADS": threads or 0},
+    )
+    return lambda feed: compiled(model_inputs(feed))[0], file.with_suffix(".bin").stat().st_size / 1e6

@@ -11,7 +11,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
+    from paring.hardware.profile import profile
     from paring.plan.compress import compress
+    from paring.plan.distill import distill
     from paring.plan.evaluate import evaluate
     from paring.plan.quantize import quantize
     from paring.plan.result import Result
@@ -28,15 +30,19 @@ __all__ = [
     "Stopper",
     "Tuning",
     "compress",
+    "distill",
     "evaluate",
     "load",
     "load_torch",
+    "profile",
     "quantize",
     "tune",
 ]
 
 _HOMES = {
     "compress": "paring.plan.compress",
+    "distill": "paring.plan.distill",
+    "profile": "paring.hardware.profile",
     "evaluate": "paring.plan.evaluate",
     "quantize": "paring.plan.quantize",
     "Result": "paring.plan.result",

@@ -1,10 +1,12 @@
-"""The options of `compress` and `quantize`, with their one set of defaults for Python and the command line."""
+"""The options of `compress`, `distill` and `quantize`, with one set of defaults for Python and the command line."""
 
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 from paring.errors import InputError
 
@@ -12,6 +14,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) *([smh])")
 _GROUP_SIZES = (16, 32, 64, 128, 256)
 EFFORTS = {"none": 0, "low": 50, "medium": 300, "high": 2000}  # the most steps of retraining for each block
+ATTENTION = "attention"  # the --student that Paring designs itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +25,8 @@ class Options:
     batch_size: int = 1
     serve_threads: int | None = None
     max_length: int | None = None
-    time: str | float = "20m"
+    target: str | Path | None = None
+    time: str | float | None = "20m"
     threads: int | None = None
     device: str | None = None
     seed: int = 0
@@ -47,11 +51,21 @@ class Options:
         ):
             if (value := getattr(self, name)) is not None and value < lowest:
                 raise InputError(f"--{name.replace('_', '-')} must be at least {lowest}; got {value}.")
-        seconds_of(self.time, "--time")
+        if self.time is not None or type(self).time is not None:
+            seconds_of(self.time or 0, "--time")
 
     @property
     def seconds(self) -> float:
-        return seconds_of(self.time, "--time")
+        return math.inf if self.time is None else seconds_of(self.time, "--time")
+
+    @property
+    def needs_labels(self) -> str | None:
+        """The option that can't do without labels on the training rows, if there is one."""
+        return None
+
+    def _check_fine_tune(self, duration: str | float | None) -> None:
+        if duration is not None and seconds_of(duration, "--fine-tune") >= self.seconds:
+            raise InputError(f"--fine-tune is a part of --time, so it must be under {self.time}; got {duration}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,13 +95,90 @@ class QuantizeOptions(Options):
             raise InputError(f"--size is in MB, and must be more than zero; got {self.size}.")
         if not self.loss_threshold >= 0:
             raise InputError(f"--loss-threshold must be at least 0; got {self.loss_threshold}.")
-        if self.fine_tune is not None and seconds_of(self.fine_tune, "--fine-tune") >= self.seconds:
-            raise InputError(f"--fine-tune is a part of --time, so it must be under {self.time}; got {self.fine_tune}.")
+        self._check_fine_tune(self.fine_tune)
+
+    @property
+    def needs_labels(self) -> str | None:
+        return "--fine-tune" if self.fine_tune else None
 
     @property
     def activations(self) -> int | None:
         """Their bits; None for float."""
         return int(bits) if (bits := str(self.activation_bits)).isdigit() else None
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    share: float  # of the weights, that are zero
+    run: int | None = None  # if it holds within each run of so many inputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillOptions(Options):
+    USUAL_SHARE: ClassVar[float] = 0.25
+
+    time: str | float | None = None  # one epoch
+    keep: float | None = None  # None: the usual share, unless something else says how small the student is
+    sparsity: float | str | None = None
+    student: Any = None
+    online: bool = False
+    fine_tune: str | float | None = None
+    alpha: float | None = None  # None: 0.1 with labels, 0 without
+    beta: float = 1.0
+    loss: Callable[[Any, Any], Any] | None = None
+    divergence: Callable[[Any, Any], Any] | None = None
+    parameters: int | None = None
+    size: float | None = None
+    memory: float | None = None
+    latency: float | None = None
+    speedup: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.keep is not None and not 0 < self.keep <= 1:
+            raise InputError(f"--keep is a share of the weights, over 0 and at most 1; got {self.keep}.")
+        if self.alpha is not None and not 0 <= self.alpha <= 1:
+            raise InputError(f"--alpha must be from 0 to 1; got {self.alpha}.")
+        if not 0 <= self.beta < math.inf:
+            raise InputError(f"--beta must be at least 0; got {self.beta}.")
+        for name, value in self._limits.items():
+            if not 0 < value < math.inf:
+                raise InputError(f"--{name} must be more than zero; got {value}.")
+        if self.pattern and (others := [*self._limits, *["keep"] * (self.keep is not None)]):
+            raise InputError(f"--sparsity can't go with --{others[0]}. Cut first, then distil that folder again.")
+        self._check_fine_tune(self.fine_tune)
+
+    @property
+    def _limits(self) -> dict[str, float]:
+        names = ("parameters", "size", "memory", "latency", "speedup")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    @property
+    def kept_share(self) -> float | None:
+        sized = self._limits or self.sparsity is not None or self.student not in (None, ATTENTION)
+        return self.keep or (None if sized else self.USUAL_SHARE)
+
+    @property
+    def cuts(self) -> bool:
+        """Whether whole units are pruned."""
+        return bool(self.kept_share or self._limits)
+
+    @property
+    def pattern(self) -> Sparsity | None:
+        if self.sparsity is None:
+            return None
+        with suppress(ValueError):
+            kept, _, run = str(self.sparsity).partition(":")
+            if run and 0 < int(kept) < int(run):
+                return Sparsity(1 - int(kept) / int(run), int(run))
+            if not run and 0 < float(kept) < 1:
+                return Sparsity(float(kept))
+        raise InputError(f"--sparsity is a share between 0 and 1, or N:M as in 2:4; got {self.sparsity}.")
+
+    @property
+    def needs_labels(self) -> str | None:
+        asked = {"--fine-tune": self.fine_tune, "--online": self.online, "--alpha": self.alpha, "loss=": self.loss}
+        return next((name for name, value in asked.items() if value), None)
 
 
 def seconds_of(duration: str | float, option: str) -> float:

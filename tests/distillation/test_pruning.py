@@ -7,7 +7,7 @@ from paring.distillation.budget import Price, allocate, cost_of
 from paring.distillation.cuts import Cutter
 from paring.distillation.folding import fold_entries
 from paring.distillation.importance import observe
-from paring.distillation.momentum import Pruner, momentum_shares
+from paring.distillation.momentum import Momenta, Pruner
 from paring.distillation.width import narrow
 from paring.graph.capture import recapture
 from paring.graph.stack import Stack
@@ -117,7 +117,7 @@ def test_regrowth_follows_momentum_keeps_the_budget_and_changes_no_answer(origin
     pruned = network.copy()
     momentum = {layer.project.weight: torch.full((4,), size) for layer, size in ((first, -3.0), (second, 1.0))}
     lessons = [teacher.lesson(inputs) for inputs in batches(2)]
-    pruner.regrow(momentum_shares(network, momentum), pricing(network), 70, lessons, teacher.loss)
+    pruner.regrow(Momenta.of(network, momentum).shares, pricing(network), 70, lessons, teacher.loss)
     assert (first.units, second.units) == (32 + 48, 32 + 16)
     assert error(network, pruned) < 1e-4
     known = layers(original)[1].expand.weight
@@ -143,7 +143,7 @@ def test_a_network_cut_both_ways_exports_and_reopens_to_the_same_answers(source,
     (stack,) = network.find(Stack).values()
     narrow(network, stack, 64, batches(), torch.Generator().manual_seed(0))
     cost = cost_of(network, pricing)
-    Cutter(network, pricing, teacher.loss, 0).cut(0.6, [teacher.lesson(b) for b in batches()], 0.0, {})
+    Cutter(network, pricing, teacher, 0).cut(0.6, [teacher.lesson(b) for b in batches()], 0.0, Momenta())
     assert 0.4 * cost < cost_of(network, pricing) <= 0.6 * cost
     fold_entries(network, batches())
     inputs = models.batch(17, 2, 9)

@@ -5,7 +5,8 @@ import transformers
 from torch import nn
 
 from paring import InputError
-from paring.graph.capture import FirstOutput, capture
+from paring.graph.calling import Flat
+from paring.graph.capture import capture
 from paring.graph.stack import Stack
 
 
@@ -28,7 +29,7 @@ def roberta():
 
 
 def assert_same_answers(network, model, inputs):
-    expected = FirstOutput(model, list(inputs))(*inputs.values())
+    expected = Flat(model, list(inputs)).first(inputs)
     torch.testing.assert_close(network(**inputs), expected, atol=2e-4, rtol=1e-4)
 
 
@@ -116,6 +117,11 @@ def test_a_python_branch_is_refused_with_its_line(model):
 
 
 def test_moving_a_network_moves_the_devices_named_in_its_graph():
-    network = models.captured(roberta().eval()).to("meta")
+    class Counting(models.HandWritten):
+        def forward(self, input_ids, *, attention_mask):
+            places = torch.arange(input_ids.shape[1], device=input_ids.device)
+            return super().forward((input_ids + places) % 99, attention_mask=attention_mask)
+
+    network = models.captured(Counting().eval()).to("meta")
     assert "'cpu'" not in network.body.code
     assert "'meta'" in network.body.code

@@ -110,7 +110,7 @@ def test_the_ladder_cuts_while_there_is_room_and_keeps_milder_rungs():
     def stages():
         for height in (0.0, 0.0, 0.5, 1.0):
             for _ in range(20):
-                student.cost *= max(0.8, ladder.keep(height))
+                student.cost *= max(0.8, ladder.keep(height, 0.0))
             yield
 
     rungs = ladder.climb(stages())

@@ -9,6 +9,8 @@ import torch
 
 from paring.data.rows import text_rows
 from paring.distillation.budget import Price, cost_of
+from paring.distillation.cuts import Cutter
+from paring.distillation.momentum import Momenta
 from paring.distillation.run import distill
 from paring.graph.integers import IntegerProduct
 from paring.quantization.calibrate import quantize_products
@@ -17,6 +19,7 @@ from paring.runtime.encoding import TextEncoder, TextInputs
 from paring.tasks import Classification
 from paring.train import cache, loop
 from paring.train.cache import Lesson, LessonCache
+from paring.train.devices import mixed_precision
 from paring.train.lessons import BATCH_TOKENS, Lessons, shuffled_batches
 from paring.train.loop import Period, train
 from paring.train.teacher import Teacher
@@ -58,7 +61,7 @@ def setting():
 def divergence(setting, network):
     _, teacher, sample, _ = setting
     with torch.no_grad():
-        return sum(float(teacher.divergence(network(**b), teacher.lesson(b).outputs)) for b in sample)
+        return sum(float(teacher.divergence(network(**b), teacher.lesson(b))) for b in sample)
 
 
 def test_batches_are_of_similar_length_and_bounded(setting):
@@ -111,27 +114,30 @@ def test_one_pass_shrinks_the_student_and_beats_cutting_alone(setting, clock):
     def pricing(network):
         return {it: Price(0, 1, (48 if it.attends else 1) * it.width / 96) for it, _ in network.sublayers()}
 
-    student, after_cuts, costs = original.copy(), [], []
+    student, costs = original.copy(), []
     teacher.enrol(student)
 
-    def keep(_):
+    def keep(*_):
         share = min(1.0, 0.45 * cost_of(original, pricing) / cost_of(student, pricing))
         costs.append(cost_of(student, pricing))
-        if share == 1:
-            after_cuts.append(divergence(setting, student))
         return share
 
     # The first cut is refused, and must leave no trace.
     verdicts = iter([False])
-    guide = SimpleNamespace(keep=keep, can_mend=lambda _: next(verdicts, True))
-    period = Period.lasting(250)
-    assert (
-        len(list(distill(student, lessons(), pricing=pricing, guide=guide, period=period, seed=0, progress=clock.step)))
-        == 3
-    )
+    guide = SimpleNamespace(keep=keep, can_mend=lambda _: next(verdicts, True), owes=lambda: False)
+    run = {"period": Period.lasting(250), "batches": 10_000, "stages": 3, "seed": 0, "progress": clock.step}
+    assert len(list(distill(student, lessons(), pricing=pricing, guide=guide, **run))) == 3
     assert costs[0] == costs[1] > costs[2]
     assert cost_of(student, pricing) <= 0.45 * cost_of(original, pricing)
-    assert divergence(setting, student) < 0.9 * after_cuts[0]
+    untrained = original.copy()
+    teacher.enrol(untrained)
+    cutter = Cutter(untrained, pricing, teacher, 0)
+    while (share := cost_of(student, pricing) / cost_of(untrained, pricing)) < 1:
+        cutter.cut(max(0.8, share), list(islice(lessons(), 20)), 0.0, Momenta())
+    unseen = list(islice(lessons(seed=1), 20))
+    with torch.no_grad(), mixed_precision(CPU):
+        losses = [sum(float(teacher.loss(it, lesson)) for lesson in unseen) for it in (student, untrained)]
+    assert losses[0] < 0.9 * losses[1]
 
 
 def test_retraining_mends_bad_ranges_without_labels_and_never_keeps_a_worse_state(setting, clock):

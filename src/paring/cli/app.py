@@ -11,7 +11,7 @@ import typer
 from paring.cli.arguments import BAD_INPUT, NOT_MET, Json, Output, option
 from paring.cli.tuning import tune
 from paring.errors import InputError
-from paring.options import Options, QuantizeOptions
+from paring.options import ATTENTION, DistillOptions, Options, QuantizeOptions
 
 app = typer.Typer(
     help="Make a trained model smaller and faster, and prove it on the file that you ship.",
@@ -41,7 +41,11 @@ MaxLength = Annotated[int | None, option("Cut texts at this many tokens.")]
 Threads = Annotated[int | None, option("The threads to train with; by default all cores.")]
 Device = Annotated[str | None, option("Where to train; by default a GPU if there is one.")]
 Seed = Annotated[int, option("Seeds the splits, batches and augmentation.")]
-TaskName = Annotated[str | None, option("classification, multi-label, scoring, embedding or generation.")]
+TaskName = Annotated[
+    str | None, option("classification, multi-label, scoring, embedding, tokens, answers, generation or tensors.")
+]
+Target = Annotated[Path | None, option("The latency table of the machine that will serve it, from `paring profile`.")]
+FineTune = Annotated[str | None, option("First train the float model on the labels, for this much of --time.")]
 
 
 @app.command()
@@ -53,6 +57,7 @@ def compress(
     max_drop: MaxDrop = Options.max_drop,
     metric: MetricName = None,
     strict: Annotated[bool, option("Accept only a proven verdict.", "--strict")] = Options.strict,
+    target: Target = None,
     batch_size: BatchSize = Options.batch_size,
     serve_threads: ServeThreads = Options.serve_threads,
     max_length: MaxLength = Options.max_length,
@@ -67,6 +72,52 @@ def compress(
 ) -> None:
     """Make the fastest model that holds the quality floor."""
     _make(model, data, eval_data, output, Options.among(locals()), as_json)
+
+
+@app.command()
+def distill(
+    model: ModelName,
+    data: Data,
+    output: Output,
+    eval_data: EvalData = None,
+    keep: Annotated[
+        float | None,
+        option(f"The share of the weights to keep, embeddings aside; by default {DistillOptions.USUAL_SHARE}."),
+    ] = DistillOptions.keep,
+    sparsity: Annotated[
+        str | None, option("Prune single weights instead: a share such as 0.9, or N:M such as 2:4.")
+    ] = None,
+    student: Annotated[str | None, option(f"A model to train as the student, or `{ATTENTION}` for a new one.")] = None,
+    online: Annotated[
+        bool, option("Train the teacher on the labels in the same steps.", "--online")
+    ] = DistillOptions.online,
+    fine_tune: FineTune = None,
+    alpha: Annotated[
+        float | None, option("The labels' share of the loss; 0.1 if there are any.")
+    ] = DistillOptions.alpha,
+    beta: Annotated[float, option("The weight of attention transfer in the loss.")] = DistillOptions.beta,
+    parameters: Annotated[int | None, option("The most parameters, with the embeddings.")] = DistillOptions.parameters,
+    size: Annotated[float | None, option("The file's most MB.")] = DistillOptions.size,
+    memory: Annotated[float | None, option("The most MB that serving it takes.")] = DistillOptions.memory,
+    latency: Annotated[float | None, option("The most milliseconds for a batch.")] = DistillOptions.latency,
+    speedup: Annotated[float | None, option("At least this many times as fast.")] = DistillOptions.speedup,
+    target: Target = None,
+    max_drop: MaxDrop = Options.max_drop,
+    metric: MetricName = None,
+    batch_size: BatchSize = Options.batch_size,
+    serve_threads: ServeThreads = Options.serve_threads,
+    max_length: MaxLength = Options.max_length,
+    time: Annotated[str | None, option("The time for the whole run, such as 20m; by default, one epoch.")] = None,
+    threads: Threads = Options.threads,
+    device: Device = Options.device,
+    seed: Seed = Options.seed,
+    task: TaskName = Options.task,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = Options.label_column,
+    as_json: Json = False,
+) -> None:
+    """Distil a model into a small student and prune that, in one pass."""
+    _make(model, data, eval_data, output, DistillOptions.among(locals()), as_json)
 
 
 @app.command()
@@ -89,9 +140,7 @@ def quantize(
     loss_threshold: Annotated[
         float, option("A block's retraining stops at this loss.")
     ] = QuantizeOptions.loss_threshold,
-    fine_tune: Annotated[
-        str | None, option("First train the float model on the labels, for this much of --time.")
-    ] = None,
+    fine_tune: FineTune = None,
     max_drop: MaxDrop = Options.max_drop,
     metric: MetricName = None,
     batch_size: BatchSize = Options.batch_size,
@@ -156,6 +205,21 @@ def evaluate(
     show_evaluation(evaluation, as_json)
 
 
+@app.command()
+def profile(
+    output: Annotated[Path, option("The file to write.", "--output", "-o")] = Path("latency.json"),
+    serve_threads: ServeThreads = Options.serve_threads,
+) -> None:
+    """Time this machine's kernels, for --target on the machine that trains. It needs no torch."""
+    from paring.hardware.profile import profile
+    from paring.hardware.table import read_table
+
+    if output.exists() and output.stat().st_size:
+        read_table(output)  # nothing else is overwritten
+    profile(serve_threads=serve_threads).write(output)
+    typer.echo(f"Wrote {output}.")
+
+
 app.command()(tune)
 
 
@@ -170,13 +234,15 @@ def _make(model: str, data: Any, eval_data: Path | None, output: Path, options: 
     for path in (data, eval_data):
         if isinstance(path, Path) and not path.is_dir():
             check_file(path)
-    from paring.plan import compress, quantize
+    from paring.plan import compress, distill, quantize
     from paring.train.loop import Period
 
     with countdown(start, options.seconds) as progress:
         period = Period(start, start + options.seconds)
         if isinstance(options, QuantizeOptions):
             result = quantize.run(model, data, eval_data, options, period, progress)
+        elif isinstance(options, DistillOptions):
+            result = distill.run(model, data, eval_data, options, period, progress)
         else:
             result = compress.run(model, data, eval_data, options, period, progress)
         result.save(output)

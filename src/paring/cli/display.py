@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -28,9 +29,11 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 @contextmanager
 def countdown(start: float, seconds: float) -> Iterator[Callable[[str], None]]:
-    """A bar with the time left."""
+    """A bar with the time left; without a limit, the time so far."""
 
     def state() -> tuple[float, str]:
+        if seconds == math.inf:
+            return 0.0, "{}:{:02} so far.".format(*divmod(round(time.monotonic() - start), 60))
         left = max(0, round(start + seconds - time.monotonic()))
         return (time.monotonic() - start) / seconds, f"{left // 60}:{left % 60:02} left."
 

@@ -48,8 +48,12 @@ class Rows:
 
 
 def text_rows(*texts: Iterable[Any]) -> Rows:
-    """Rows from one list of texts, or two for pairs. A missing text is an empty one."""
-    cells = (pd.Series(list(column), dtype=object).fillna("").map(str).to_numpy(object) for column in texts)
+    """Rows from one list of texts, or two for pairs. A missing text is an empty one, and a list is of words."""
+
+    def as_text(cell: Any) -> str:
+        return " ".join(map(str, cell)) if isinstance(cell, list | np.ndarray) else str(cell)
+
+    cells = (pd.Series(list(column), dtype=object).fillna("").map(as_text).to_numpy(object) for column in texts)
     return Rows(dict(zip(TEXT_KEYS, cells, strict=False)))
 
 
@@ -59,13 +63,16 @@ def read_rows(
     text_column: str | Sequence[str] | None = None,
     label_column: str | None = None,
     usual_columns: Sequence[str] = (),
+    usual_labels: Sequence[str] = (),
     labelled: bool = True,
     images: bool = False,
+    arrays: int = 1,
 ) -> Rows:
     """Rows from a path, data frame, Hugging Face dataset, list of texts or pairs, array, dict or loader.
 
-    `usual_columns` are the text columns if the table has them and no others were asked for. With `images`, the
-    rows are pictures instead of texts, and a path may be a folder of them.
+    `usual_columns` are the text columns if the table has them and no others were asked for; likewise `usual_labels`.
+    With `images`, the rows are pictures instead of texts, and a path may be a folder of them. In a tuple of arrays,
+    the first `arrays` are inputs, and one more is the labels.
     """
     origin, folder, listed = "the data", Path(), False
     if images and looks_like_image(data):
@@ -81,8 +88,9 @@ def read_rows(
     if not isinstance(data, pd.DataFrame):
         if images and isinstance(data, Sequence | np.ndarray) and len(data) and looks_like_image(data[0]):
             return Rows({IMAGE_KEY: pictures(data, folder, origin)})
-        return _from_objects(data)
+        return _from_objects(data, arrays)
     table = data.rename(columns=str)
+    label_column = label_column or next((name for name in usual_labels if columns.find(table, name)), None)
     label = columns.pick_label(table, label_column, origin) if labelled else None
     if not text_column and usual_columns and all(columns.find(table, name) for name in usual_columns):
         text_column = usual_columns
@@ -99,29 +107,44 @@ def _holds_text(values: Any) -> bool:
     return isinstance(values, Iterable) and isinstance(next(iter(values), None), str)
 
 
-def _from_objects(data: Any) -> Rows:
+def _from_objects(data: Any, arrays: int) -> Rows:
     if not isinstance(data, Iterable):
         raise InputError(f"Data must be a path, texts, a data frame, arrays or a loader; got {type(data).__name__}.")
     if isinstance(data, Mapping) or (hasattr(data, "shape") and not _holds_text(data)):
-        return _from_batches([data])
+        return _from_batches([data], arrays)
+    if isinstance(data, tuple) and data and all(hasattr(it, "shape") or isinstance(it, tuple | Mapping) for it in data):
+        return (
+            _from_batches([data], arrays) if not _holds_text(data[0]) or isinstance(data[0], Mapping) else _pairs(data)
+        )
     items = list(data)
     if not items or isinstance(items[0], str):
         return text_rows(items)
     if _holds_text(items[0]) and not isinstance(items[0], Mapping):
-        if odd := [index for index, item in enumerate(items) if len(item) != 2 or isinstance(item, str)]:
-            raise InputError(f"Each pair must hold two texts; row {odd[0]} doesn't.")
-        return text_rows(*zip(*items, strict=True))
+        return _pairs(items)
     # A list holds examples; anything else that can be iterated is a loader, and yields batches.
-    return _from_batches([np.stack([_array(item) for item in items])] if isinstance(data, list) else items)
+    return _from_batches([np.stack([_array(item) for item in items])] if isinstance(data, list) else items, arrays)
 
 
-def _from_batches(batches: list[Any]) -> Rows:
-    """Each batch is an array, a dict of them, or (inputs, labels)."""
-    named = []
-    for batch in batches:
-        inputs, *rest = batch if isinstance(batch, tuple | list) else (batch,)
-        parts = dict(inputs) if isinstance(inputs, Mapping) else {UNNAMED: inputs}
-        named.append(parts | {"labels": rest[-1]} if rest else parts)
+def _pairs(items: Sequence[Any]) -> Rows:
+    if odd := [index for index, item in enumerate(items) if len(item) != 2 or isinstance(item, str)]:
+        raise InputError(f"Each pair must hold two texts; row {odd[0]} doesn't.")
+    return text_rows(*zip(*items, strict=True))
+
+
+def _named(batch: Any, arrays: int) -> dict[str, Any]:
+    """Arrays that came in a tuple are named by their places."""
+    items = list(batch) if isinstance(batch, tuple | list) else [batch]
+    nested = isinstance(items[0], Mapping | tuple | list)
+    labels = {"labels": items.pop()} if len(items) > (1 if nested else arrays) else {}
+    if isinstance(items[0], Mapping):
+        return dict(items[0]) | labels
+    items = list(items[0]) if nested else items
+    return ({str(place): item for place, item in enumerate(items)} if items[1:] else {UNNAMED: items[0]}) | labels
+
+
+def _from_batches(batches: list[Any], arrays: int) -> Rows:
+    """Each batch is an array, a tuple or dict of them, or (inputs, labels)."""
+    named = [_named(batch, arrays) for batch in batches]
     joined = {name: _join([_array(batch[name]) for batch in named], name, named[0]) for name in named[0]}
     labels = joined.pop("labels", joined.pop("label", None))
     if len({len(values) for values in joined.values()}) != 1:

@@ -17,7 +17,7 @@ _MOST_CHECK_ROWS = 2000
 _MOST_STEERING_ROWS = 1000
 # Hours of training see less text than this, so of a larger file a random sample serves as well.
 _MOST_CHARACTERS = 20_000_000
-_MOST_IMAGES = 10_000
+_MOST_IMAGES, _USUAL_PIXELS = 10_000, 224 * 224  # of smaller ones, up to ten times as many
 # Words, and single characters of the scripts that don't separate words.
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+")
 
@@ -30,11 +30,16 @@ class Split:
 
 
 def split_rows(
-    data: Rows, evaluation: Rows | None, generator: np.random.Generator, fewest_given: int = FEWEST_CHECK_ROWS
+    data: Rows,
+    evaluation: Rows | None,
+    generator: np.random.Generator,
+    fewest_given: int = FEWEST_CHECK_ROWS,
+    pixels: int = _USUAL_PIXELS,
 ) -> Split:
+    """`pixels` are those that the model takes of an image."""
     if evaluation is not None and len(evaluation) < fewest_given:
         raise InputError(f"The check needs at least {fewest_given} rows; {evaluation.origin} has {len(evaluation)}.")
-    data = _sample(data, generator)
+    data = _sample(data, generator, pixels)
     given = [] if evaluation is None else _keys(evaluation)
     family, free = _families(_keys(data), given)
     if (distinct := len(np.unique(family[free]))) < FEWEST_DATA_ROWS:
@@ -66,9 +71,10 @@ def to_judge(rows: Rows, generator: np.random.Generator) -> Rows:
     return rows.take(generator.permutation(len(rows))[:_MOST_GIVEN_ROWS])
 
 
-def _sample(rows: Rows, generator: np.random.Generator) -> Rows:
+def _sample(rows: Rows, generator: np.random.Generator, pixels: int) -> Rows:
     if rows.is_images:
-        return rows.take(np.sort(generator.permutation(len(rows))[:_MOST_IMAGES]))
+        most = int(_MOST_IMAGES * np.clip(_USUAL_PIXELS / pixels, 1, 10))
+        return rows.take(np.sort(generator.permutation(len(rows))[:most]))
     if not rows.is_text:
         return rows
     order = generator.permutation(len(rows))

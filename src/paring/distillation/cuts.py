@@ -1,7 +1,6 @@
-"""Choosing between two ways to save time: fewer heads and neurons, or a narrower residual stream."""
+"""Choosing between two ways to save time: fewer heads, neurons and channels, or a narrower residual stream."""
 
 import math
-from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -9,15 +8,17 @@ from torch import Tensor
 
 from paring.distillation.budget import Pricing, cost_of
 from paring.distillation.importance import observe
-from paring.distillation.momentum import Pruner
+from paring.distillation.momentum import Momenta, Pruner
 from paring.distillation.width import narrow
 from paring.graph.network import Network
 from paring.graph.stack import Stack
 from paring.train.cache import Lesson
 from paring.train.devices import mixed_precision
+from paring.train.teacher import Teacher
 
 _WIDTH_MULTIPLE = 32
-_LEAST_WIDTH = 64
+LEAST_WIDTH = 64
+_LEAST_SAVING = 0.002
 _FEWEST_SUBLAYERS_TO_NARROW = 4  # with fewer, the products into and out of the stream eat the gain
 _NEGLIGIBLE_HARM = 0.03
 _FADING = 0.6
@@ -31,34 +32,34 @@ class Cutter:
     unlucky trial must not shut a way out for good.
     """
 
-    def __init__(
-        self, student: Network, pricing: Pricing, loss: Callable[[Network, Lesson], Tensor], seed: int
-    ) -> None:
+    def __init__(self, student: Network, pricing: Pricing, teacher: Teacher, seed: int) -> None:
         self._student = student
         self._pricing = pricing
-        self._loss = loss
+        self._teacher = teacher
         self._generator = torch.Generator().manual_seed(seed)
         self._pruner = Pruner(student)
         self._earlier = self._pruner, student.body
         self._harms = {"units": _NEGLIGIBLE_HARM, "width": _NEGLIGIBLE_HARM}
 
-    def cut(self, share: float, lessons: list[Lesson], regrown: float, shares: Mapping[str, float]) -> None:
-        """Bring the student to about `share` of its cost. A cut of units regrows `regrown` of the budget."""
+    def cut(self, share: float, lessons: list[Lesson], regrown: float, momenta: Momenta) -> bool:
+        """Bring the student to about `share` of its cost, if it can be cut. Units regrow `regrown` of the budget."""
         self._earlier = self._pruner, self._student.body
         cost = cost_of(self._student, self._pricing)
         # Harm is judged on lessons that the refits haven't seen.
         judged, seen = lessons[: len(lessons) // 4 + 1], lessons[len(lessons) // 4 + 1 :]
-        before = _outputs(self._student, judged)
+        can_narrow = any(map(can_be_narrowed, self._student.find(Stack).values()))
+        before = self._outputs(self._student, judged) if can_narrow else None
         ways = {
-            "units": partial(self._drop_and_regrow, cost * share, seen, regrown if shares else 0.0, shares),
+            "units": partial(self._drop_and_regrow, cost * share, seen if can_narrow else lessons, regrown, momenta),
             "width": partial(self._narrow, share, seen),
         }
         trials: dict[str, Pruner] = {}
         while ways and (way := min(ways, key=self._harms.__getitem__)) not in trials:
             trial = self._pruner.on(self._student.copy())
             ways[way](trial)
-            if (saved := math.log(cost / cost_of(trial.network, self._pricing))) > 0.005:
-                self._harms[way] = _unexplained(_outputs(trial.network, judged), before) / saved
+            if (saved := math.log(cost / cost_of(trial.network, self._pricing))) > _LEAST_SAVING:
+                harm = 0.0 if before is None else _unexplained(self._outputs(trial.network, judged), before)
+                self._harms[way] = harm / saved
                 trials[way] = trial
             else:
                 del ways[way]
@@ -66,6 +67,7 @@ class Cutter:
         if ways:
             self._student.body = trials[way].network.body
             self._pruner = trials[way].on(self._student)
+        return bool(ways)
 
     def undo(self) -> None:
         """Take the latest cut back."""
@@ -76,25 +78,34 @@ class Cutter:
         target = max(share**1.5, min(share, 2 / 3))
         for stack in trial.network.find(Stack).values():
             width = min(round(stack.width * target / _WIDTH_MULTIPLE), (stack.width - 1) // _WIDTH_MULTIPLE)
-            width = max(_LEAST_WIDTH, width * _WIDTH_MULTIPLE)
-            if width < stack.width and len(stack.layers) >= _FEWEST_SUBLAYERS_TO_NARROW:
+            width = max(LEAST_WIDTH, width * _WIDTH_MULTIPLE)
+            if can_be_narrowed(stack):
                 batches = (lesson.inputs for lesson in lessons)
                 trial.follow(narrow(trial.network, stack, width, batches, self._generator))
 
     def _drop_and_regrow(
-        self, budget: float, lessons: list[Lesson], regrown: float, shares: Mapping[str, float], trial: Pruner
+        self, budget: float, lessons: list[Lesson], regrown: float, momenta: Momenta, trial: Pruner
     ) -> None:
         network = trial.network
-        statistics = observe(network, (lesson.inputs for lesson in lessons), self._generator)
-        trial.drop(statistics, self._pricing(network), budget * (1 - regrown))
+        regrown *= bool(momenta.shares or momenta.readers)
+        moments = observe(network, (lesson.inputs for lesson in lessons), self._generator)
+        trial.drop(moments, self._pricing(network), budget * (1 - regrown), regrown, momenta.readers)
         spare = min(budget * regrown, budget - cost_of(network, self._pricing))
-        trial.regrow(shares, self._pricing(network), spare, lessons[:4], self._loss)
+        trial.regrow(momenta.shares, self._pricing(network), spare, lessons[:4], self._teacher.loss)
+
+    @torch.no_grad()
+    def _outputs(self, network: Network, lessons: list[Lesson]) -> Tensor:
+        with mixed_precision(network.device):
+            answers = [self._teacher.counted(network(**it.inputs), it.inputs).float() for it in lessons]
+        if len({it.shape[1:] for it in answers}) > 1:  # each is a choice among a row's tokens
+            return torch.cat([it.softmax(1).sqrt().flatten() for it in answers])
+        # Where each token has an answer, there are more of them than rows.
+        rows = (len(next(iter(lesson.inputs.values()))) for lesson in lessons)
+        return torch.cat([it[: _JUDGED_ROWS * len(it) // count] for it, count in zip(answers, rows, strict=True)])
 
 
-@torch.no_grad()
-def _outputs(network: Network, lessons: list[Lesson]) -> Tensor:
-    with mixed_precision(network.device):
-        return torch.cat([network(**lesson.inputs)[:_JUDGED_ROWS].float() for lesson in lessons])
+def can_be_narrowed(stack: Stack) -> bool:
+    return stack.width > LEAST_WIDTH and len(stack.layers) >= _FEWEST_SUBLAYERS_TO_NARROW
 
 
 def _unexplained(after: Tensor, before: Tensor) -> float:

@@ -1,20 +1,18 @@
-"""How much each head and neuron matters, once the others have been refitted to stand in for it."""
+"""What heads, neurons and channels give on sample data, and their effect on the model's output."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from paring.graph.capture import Batch
+from paring.graph.layers import Convolution
 from paring.graph.network import Network
 from paring.graph.stack import Packing, Sublayer
 from paring.train.devices import mixed_precision
-
-# Added to the correlations' diagonal. It keeps dead or duplicate units from breaking the factorisation,
-# and a refit on few tokens from straying far from the trained weights.
-_DAMPING = 0.03
 
 
 @dataclass(frozen=True)
@@ -56,8 +54,18 @@ def record(network: Network) -> Iterator[dict[Sublayer, Activity]]:
         yield activity
 
 
+@dataclass(frozen=True)
+class Moments:
+    """Of what a product reads, from so many tokens; and each unit's effect on the model's output."""
+
+    mean: Tensor
+    covariance: Tensor
+    effect: Tensor
+    tokens: int
+
+
 class Statistics:
-    """The moments of a sublayer's unit outputs, and each unit's effect on the model's output."""
+    """Moments while they are being gathered."""
 
     def __init__(self, first: Tensor, units: int) -> None:
         # Moments are taken about the first batch's mean, where low precision does no harm.
@@ -76,12 +84,10 @@ class Statistics:
         self.tokens += len(values)
         return centred
 
-    def mean(self) -> Tensor:
-        return self._origin + self._sum / self.tokens
-
-    def covariance(self) -> Tensor:
+    def moments(self) -> Moments:
         shift = self._sum / self.tokens
-        return self._products / self.tokens - torch.outer(shift, shift)
+        covariance = self._products / self.tokens - torch.outer(shift, shift)
+        return Moments(self._origin + shift, covariance, self.effect, self.tokens)
 
 
 def random_direction(outputs: Tensor, generator: torch.Generator) -> Tensor:
@@ -92,33 +98,76 @@ def random_direction(outputs: Tensor, generator: torch.Generator) -> Tensor:
     return direction
 
 
-def observe(network: Network, batches: Iterable[Batch], generator: torch.Generator) -> dict[Sublayer, Statistics]:
-    """Statistics for every sublayer that has units.
+def observe(network: Network, batches: Iterable[Batch], generator: torch.Generator) -> dict[Sublayer | str, Moments]:
+    """The moments of each sublayer's units, and by its name those of the inputs of each product that reads a bundle.
 
     A unit's effect is the squared change in the output if it were held at its mean, to first order.
     """
-    statistics: dict[Sublayer, Statistics] = {}
-    with record(network) as activity:
+    statistics: dict[Sublayer | str, Statistics] = {}
+    with record(network) as activity, _reading(network) as inputs:
         for batch in batches:
             with torch.enable_grad(), mixed_precision(network.device):
                 outputs = network(**batch)
-            direction = random_direction(outputs, generator)
-            gradients = torch.autograd.grad(outputs, [item.values for item in activity.values()], direction)
+            direction = (
+                _likely_direction(outputs, generator) if network.caches else random_direction(outputs, generator)
+            )
+            tensors = {layer: item.values for layer, item in activity.items()} | inputs
+            gradients = torch.autograd.grad(outputs, list(tensors.values()), direction, materialize_grads=True)
+            # Each of a language model's tokens is a case of its own.
+            cases = outputs.shape[: 1 + bool(network.caches)].numel()
             effects = {}
-            for (layer, item), gradient in zip(activity.items(), gradients, strict=True):
-                values = item.values.detach()[: len(item.rows)]
-                if layer not in statistics:
-                    statistics[layer] = Statistics(values, layer.units)
-                effects[layer] = _effects(statistics[layer].add(values), gradient[: len(values)], item, layer.units)
+            for (key, values), gradient in zip(tensors.items(), gradients, strict=True):
+                if isinstance(key, Sublayer):
+                    rows, units = activity[key].rows, key.units
+                else:
+                    values, gradient = (_by_channel(network, key, it) for it in (values, gradient))
+                    rows = torch.arange(len(values), device=values.device) * cases // len(values)
+                    units = values.shape[1]
+                values = values.detach()[: len(rows)]
+                if key not in statistics:
+                    statistics[key] = Statistics(values, units)
+                effects[key] = _effects(statistics[key].add(values), gradient[: len(rows)], rows, cases, units)
             # A few rows near the decision boundary would otherwise decide everything.
             weights = torch.cat(list(effects.values()), 1).sum(1).clamp(min=1e-20) ** -0.5
-            for layer, effect in effects.items():
-                statistics[layer].effect += weights @ effect
-    return statistics
+            for key, effect in effects.items():
+                statistics[key].effect += weights @ effect
+    return {key: it.moments() for key, it in statistics.items()}
 
 
-def _effects(centred: Tensor, gradient: Tensor, item: Activity, units: int) -> Tensor:
-    """(rows, units), from the units' outputs and the gradient for them, both (tokens, inner).
+@contextmanager
+def _reading(network: Network) -> Iterator[dict[Sublayer | str, Tensor]]:
+    """The latest input of each product that reads a bundle, as a tensor of its own, to get its own gradient."""
+    inputs: dict[Sublayer | str, Tensor] = {}
+
+    def mark(name: str, _: nn.Module, given: tuple[Tensor]) -> Tensor:
+        inputs[name] = given[0].view_as(given[0])
+        return inputs[name]
+
+    with ExitStack() as markers:
+        for name, layout in network.coupling.readers.items():
+            if network.coupling.free.keys() & dict(layout):
+                markers.enter_context(getattr(network.body, name).register_forward_pre_hook(partial(mark, name)))
+        yield inputs
+
+
+def _by_channel(network: Network, reader: str, values: Tensor) -> Tensor:
+    """(rows x places, channels). A flattened map is taken apart again."""
+    if isinstance(getattr(network.body, reader), Convolution):
+        values = values.movedim(1, -1)
+    channels = sum(network.channels[name] for name, _ in network.coupling.readers[reader])
+    return values.unflatten(-1, (channels, -1)).transpose(-1, -2).reshape(-1, channels)
+
+
+def _likely_direction(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """The gradient for a token drawn from the model's own guess. Most of a vocabulary's logits hardly matter."""
+    chances = logits.detach().float().softmax(-1)
+    draws = torch.rand((*chances.shape[:-1], 1), generator=generator).to(chances)
+    drawn = torch.searchsorted(chances.cumsum(-1), draws).clamp(max=chances.shape[-1] - 1)
+    return chances.scatter_add_(-1, drawn, -torch.ones_like(draws)).to(logits.dtype)
+
+
+def _effects(centred: Tensor, gradient: Tensor, rows: Tensor, cases: int, units: int) -> Tensor:
+    """(cases, units), from the units' outputs and the gradient for them, both (tokens, inner).
 
     The first term is the change where a unit really fires. The second is that of the same variance landing
     on any token, as a refit's error does. It guards the few units with huge outputs on special tokens: the
@@ -126,90 +175,6 @@ def _effects(centred: Tensor, gradient: Tensor, item: Activity, units: int) -> T
     """
 
     def by_row(values: Tensor) -> Tensor:
-        rows = values.new_zeros(len(item.packing.mask), values.shape[1]).index_add_(0, item.rows, values)
-        return rows.view(len(rows), units, -1).sum(2)
+        return values.new_zeros(cases, values.shape[1]).index_add_(0, rows, values).view(cases, units, -1).sum(2)
 
     return by_row(centred * gradient).square() + by_row(gradient.square() * centred.square().mean(0))
-
-
-class Refit:
-    """Least squares for a sublayer's last product, as its units are taken away."""
-
-    def __init__(self, layer: Sublayer, statistics: Statistics) -> None:
-        covariance = statistics.covariance()
-        variance = covariance.diagonal()
-        self._spread = variance.clamp(min=float(variance.mean()) * 1e-4 + 1e-12).sqrt()
-        self._correlation = covariance / torch.outer(self._spread, self._spread)
-        damping = _DAMPING + 0.1 * len(variance) / statistics.tokens
-        for factor in (1, 4, 16, 1e3):  # low precision can leave nearly equal units a little indefinite
-            self._correlation.diagonal().fill_(1 + damping * factor)
-            self._factor, failed = torch.linalg.cholesky_ex(self._correlation)
-            if not failed:
-                break
-        self._size = layer.mixer.size
-        self._mean = statistics.mean()
-        self._weight = (layer.project.weight.detach() * self._spread).T.contiguous()  # (inner, width)
-        self._bias = layer.project.bias.detach() + layer.project.weight.detach() @ self._mean
-        self._sensitivity = statistics.effect / self._energy(self._weight, self._blocks(self._correlation)).clamp(
-            min=1e-20
-        )
-
-    def ranking(self, step: int) -> tuple[Tensor, Tensor]:
-        """The units from the least to the most needed, and the harm of losing each after those before it.
-
-        Units go in groups, of a multiple of `step`. After each the rest are refitted, so that of two
-        units that do the same job, one is kept (optimal brain surgeon).
-        """
-        inverse = torch.cholesky_inverse(self._factor).contiguous()
-        weight = self._weight
-        units = torch.arange(len(self._sensitivity), device=weight.device)
-        order, harms = [], []
-
-        def in_turn(chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            """The harm of losing each chosen unit after those before it, and the factors that give it."""
-            gone = self.columns(chosen)
-            factor = torch.linalg.cholesky(_part(inverse, gone, gone))
-            moved = torch.linalg.solve_triangular(factor, weight[gone], upper=False)
-            return self._sensitivity[units[chosen]] * moved.reshape(len(chosen), -1).square().sum(1), factor, moved
-
-        while len(units):
-            alone = self._sensitivity[units] * self._energy(weight, torch.linalg.inv(self._blocks(inverse)))
-            count = max(1, len(units) // (4 * step)) * step
-            # Each of two twins looks spare when taken alone. In turn, the second doesn't.
-            weak, strong = alone.argsort().tensor_split([2 * count])
-            going, spared = weak[in_turn(weak)[0].argsort()].tensor_split([count])
-            staying = torch.cat([spared, strong])
-            harm, factor, moved = in_turn(going)
-            order.append(units[going])
-            harms.append(harm)
-            kept = self.columns(staying)
-            across = torch.linalg.solve_triangular(factor, _part(inverse, self.columns(going), kept), upper=False)
-            weight = weight[kept].addmm_(across.T, moved, alpha=-1)
-            inverse = _part(inverse, kept, kept).addmm_(across.T, across, alpha=-1)
-            units = units[staying]
-        return torch.cat(order), torch.cat(harms).clamp(min=0)
-
-    def without(self, going: Tensor, staying: Tensor) -> tuple[Tensor, Tensor]:
-        """The weight and bias with which the `staying` units best do the work of all."""
-        gone, kept = self.columns(going), self.columns(staying)
-        factor = torch.linalg.cholesky(_part(self._correlation, kept, kept))
-        takeover = torch.cholesky_solve(_part(self._correlation, kept, gone) @ self._weight[gone], factor)
-        weight = (self._weight[kept] + takeover).T / self._spread[kept]
-        return weight, self._bias - weight @ self._mean[kept]
-
-    def columns(self, units: Tensor) -> Tensor:
-        return (units[:, None] * self._size + torch.arange(self._size, device=units.device)).flatten()
-
-    def _blocks(self, matrix: Tensor) -> Tensor:
-        """(units, size, size): each unit's own block of a square matrix."""
-        units = len(matrix) // self._size
-        return matrix.reshape(units, self._size, units, self._size).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-
-    def _energy(self, weight: Tensor, blocks: Tensor) -> Tensor:
-        """For each unit, the variance that its weights make from inputs with these covariances."""
-        columns = weight.reshape(len(blocks), self._size, -1)
-        return ((blocks @ columns) * columns).sum((1, 2))
-
-
-def _part(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    return matrix[rows].gather(1, columns.expand(len(rows), -1))

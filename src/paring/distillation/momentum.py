@@ -1,14 +1,19 @@
 """Sparse momentum on whole units: drop the weakest, and regrow where the momentum is."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paring.distillation.budget import Price, allocate, unit_step
-from paring.distillation.importance import Refit, Statistics, record
+from paring.distillation.budget import Part, Price, allocate, unit_step
+from paring.distillation.channels import Channels
+from paring.distillation.importance import Moments, record
+from paring.distillation.refit import Refit, ranking
 from paring.distillation.width import Reading
+from paring.graph.channels import Bundle
 from paring.graph.layers import Linear
 from paring.graph.network import Network
 from paring.graph.stack import Sublayer
@@ -17,17 +22,27 @@ from paring.train.devices import mixed_precision
 
 # Regrowth looks at this many of a sublayer's latest dropped columns; earlier ones were weaker still.
 _RESERVE_COLUMNS = 384
+_Part = TypeVar("_Part", Sublayer, Bundle)
 
 
-def momentum_shares(network: Network, momentum: Mapping[Tensor, Tensor]) -> dict[str, float]:
-    """Each sublayer's share of the mean size of the momentum of its active weights."""
-    sizes = {
-        layer.name: float(momentum[layer.project.weight].abs().mean())
-        for layer, _ in network.sublayers()
-        if layer.project.weight in momentum
-    }
-    total = sum(sizes.values())
-    return {name: size / total for name, size in sizes.items()} if total else {}
+@dataclass(frozen=True)
+class Momenta:
+    """What the latest training left, by name."""
+
+    shares: dict[str, float] = field(default_factory=dict)  # each sublayer's, of the mean size of the momentum
+    readers: dict[str, Tensor] = field(default_factory=dict)  # the momentum of each product outside the sublayers
+
+    @classmethod
+    def of(cls, network: Network, momentum: Mapping[Tensor, Tensor]) -> "Momenta":
+        sizes = {
+            layer.name: float(momentum[layer.project.weight].abs().mean())
+            for layer, _ in network.sublayers()
+            if layer.project.weight in momentum
+        }
+        total = sum(sizes.values())
+        weights = {name: getattr(network.body, name).weight for name in network.coupling.readers}
+        readers = {name: momentum[weight] for name, weight in weights.items() if weight in momentum}
+        return cls({name: size / total for name, size in sizes.items()} if total else {}, readers)
 
 
 class Pruner:
@@ -51,30 +66,53 @@ class Pruner:
             self._reserve[layer.name] = torch.cat([weight, bias[..., None]], -1)
 
     @torch.no_grad()
-    def drop(self, statistics: Mapping[Sublayer, Statistics], prices: Mapping[Sublayer, Price], budget: float) -> None:
-        """Remove the least needed units until the rest fit the budget, and refit those."""
-        refits = {layer: Refit(layer, item) for layer, item in statistics.items()}
-        rankings = {layer: refit.ranking(unit_step(layer)) for layer, refit in refits.items()}
-        harms = {layer: harm.cpu().numpy() for layer, (_, harm) in rankings.items()}
-        for layer, kept in allocate(harms, prices, budget).items():
-            if kept < layer.units:
-                going, staying = rankings[layer][0].split([layer.units - kept, kept])
-                incoming = _incoming(layer)
-                reserve = torch.cat([self._reserve[layer.name], incoming[going]])
-                self._reserve[layer.name] = reserve[-max(1, _RESERVE_COLUMNS // layer.mixer.size) :]
-                layer.project = Linear(*refits[layer].without(going, staying))
-                layer.expand = _as_product(incoming[staying])
+    def drop(
+        self,
+        moments: Mapping[Sublayer | str, Moments],
+        prices: Mapping[Part, Price],
+        budget: float,
+        regrown: float = 0.0,
+        momenta: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """Remove the least needed units until the rest fit the budget, and refit those.
+
+        Channels keep no reserve, as what they read is cut too. So the bundles regrow at once, by `regrown` of
+        their cost, among the channels that they were about to lose.
+        """
+        refits = {key: Refit(key.project.weight, it) for key, it in moments.items() if isinstance(key, Sublayer)}
+        channels = Channels(self.network, {key: it for key, it in moments.items() if isinstance(key, str)})
+        rankings: dict[Part, tuple[Tensor, Tensor]] = {it: ranking([refits[it]], unit_step(it)) for it in refits}
+        rankings |= {it: channels.ranking(it, unit_step(it)) for it in prices if isinstance(it, Bundle)}
+        harms = {part: harm.cpu().numpy() for part, (_, harm) in rankings.items()}
+        going, staying = {}, {}
+        for part, kept in allocate(harms, prices, budget).items():
+            gone, left = rankings[part][0].split([part.units - kept, kept])
+            if isinstance(part, Bundle):
+                going[part], staying[part] = channels.by_momentum(part, gone, momenta or {}), left
+            elif len(gone):
+                incoming, (weight, shift) = _incoming(part), refits[part].without(gone, left)
+                reserve = torch.cat([self._reserve[part.name], incoming[gone]])
+                self._reserve[part.name] = reserve[-max(1, _RESERVE_COLUMNS // part.mixer.size) :]
+                part.project = Linear(weight, part.project.bias + shift)
+                part.expand = _as_product(incoming[left])
+        # A channel is paid for where it is written and where it is read, so their prices add up to twice the cost.
+        spare = regrown * sum(prices[bundle].per_unit * len(left) for bundle, left in staying.items()) / 2
+        room = {it: len(units) * (len(staying[it]) >= unit_step(it)) for it, (units, _) in going.items()}
+        for bundle, count in _divide({it: size for it, (_, size) in going.items()}, room, prices, spare).items():
+            staying[bundle] = torch.cat([staying[bundle], going[bundle][0][:count]])
+        channels.keep(staying)
 
     def regrow(
         self,
         shares: Mapping[str, float],
-        prices: Mapping[Sublayer, Price],
+        prices: Mapping[Part, Price],
         budget: float,
         lessons: Iterable[Lesson],
         loss: Callable[[Network, Lesson], Tensor],
     ) -> None:
         """Spend at most `budget` on dropped units, divided by `shares`. They start with zero output."""
-        counts = self._divide(shares, prices, budget)
+        layers = {layer: shares.get(layer.name, 0.0) for layer, _ in self.network.sublayers() if layer.units}
+        counts = _divide(layers, {layer: len(self._reserve[layer.name]) for layer in layers}, prices, budget)
         if not counts:
             return
         pulls = self._pulls(list(counts), lessons, loss)
@@ -86,25 +124,6 @@ class Pruner:
                 weight = functional.pad(layer.project.weight, (0, count * layer.mixer.size))
                 layer.project = Linear(weight, layer.project.bias)
                 self._reserve[layer.name] = reserve[resting.sort().values]
-
-    def _divide(
-        self, shares: Mapping[str, float], prices: Mapping[Sublayer, Price], budget: float
-    ) -> dict[Sublayer, int]:
-        """Units for each sublayer: step by step, to the one that is furthest below its share."""
-        counts = {layer: 0 for layer in prices if layer.units and shares.get(layer.name)}
-
-        def cost(layer: Sublayer) -> float:
-            return unit_step(layer) * prices[layer].per_unit
-
-        while able := [
-            layer
-            for layer, count in counts.items()
-            if cost(layer) <= budget and count + unit_step(layer) <= len(self._reserve[layer.name])
-        ]:
-            layer = min(able, key=lambda it: (counts[it] * prices[it].per_unit + cost(it) / 2) / shares[it.name])
-            counts[layer] += unit_step(layer)
-            budget -= cost(layer)
-        return {layer: count for layer, count in counts.items() if count}
 
     def _pulls(
         self, layers: list[Sublayer], lessons: Iterable[Lesson], loss: Callable[[Network, Lesson], Tensor]
@@ -127,6 +146,22 @@ class Pruner:
             layer: torch.stack(parts).sum(0).view(len(self._reserve[layer.name]), -1).norm(dim=1)
             for layer, parts in sums.items()
         }
+
+
+def _divide(
+    shares: Mapping[_Part, float], room: Mapping[_Part, int], prices: Mapping[Part, Price], budget: float
+) -> dict[_Part, int]:
+    """Units for each part: step by step, to the one that is furthest below its share."""
+    counts = {part: 0 for part, share in shares.items() if share}
+
+    def cost(part: Part) -> float:
+        return unit_step(part) * prices[part].per_unit
+
+    while able := [it for it, count in counts.items() if cost(it) <= budget and count + unit_step(it) <= room[it]]:
+        part = min(able, key=lambda it: (counts[it] * prices[it].per_unit + cost(it) / 2) / shares[it])
+        counts[part] += unit_step(part)
+        budget -= cost(part)
+    return {part: count for part, count in counts.items() if count}
 
 
 def _incoming(layer: Sublayer) -> Tensor:

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from torch import Tensor
 
 RUNTIME_DOMAIN = "com.microsoft"
 OPSETS = {"": 21, RUNTIME_DOMAIN: 1}
@@ -34,7 +33,7 @@ class Builder:
         return node
 
     def constant(self, content: Any) -> ir.Value:
-        if isinstance(content, Tensor):
+        if hasattr(content, "detach"):  # a tensor: profiling a machine needs no torch
             content = content.detach().cpu().numpy()
         tensor = ir.tensor(np.asarray(content, order="C"), name=self._name("constant"))
         value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)

@@ -1,19 +1,19 @@
 """Writing ONNX files.
 
 torch's exporter takes seconds, so it runs once, on a skeleton with a stand-in for each of Paring's
-modules. Every candidate then only fills the stand-ins in.
+modules. Every candidate with the same channels then only fills the stand-ins in.
 """
 
-import copy
 import logging
 import warnings
 from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from paring.errors import InputError, first_line
@@ -25,7 +25,9 @@ from paring.graph.integers import TiedTable
 from paring.graph.layers import Convolution, Linear, Table
 from paring.graph.network import Network
 from paring.graph.stack import Stack
-from paring.runtime.prompts import PAST, PRESENT, cache_inputs
+from paring.runtime.prompts import cache_inputs
+from paring.runtime.session import PAST, PRESENT
+from paring.tasks.outputs import Outputs
 
 # A protocol buffer holds at most 2 GB. Past this, the weights go in a file beside the model.
 EXTERNAL_DATA_BYTES = 1_900_000_000
@@ -61,13 +63,27 @@ class Exporter:
     """Writes any pruned or quantized descendant of one float network."""
 
     def __init__(self, network: Network, example: Batch, output_name: str) -> None:
-        skeleton = fx.GraphModule(network.body, copy.deepcopy(network.body.graph))
-        for node in skeleton.graph.find_nodes(op="call_module"):
-            setattr(skeleton, node.target, _StandIn(node.target, network.body.get_submodule(node.target)))
-        self._skeleton = ir.to_proto(convert(export_program(skeleton, example), list(example), output_name))
+        self._network, self._example, self._output_name = network.copy(sharing=network), example, output_name
+        self._skeletons: dict[tuple[int, ...], Any] = {}
+
+    def prepare(self, network: Network) -> Any:
+        """The skeleton for a network with these channels. It holds sizes and constants, so each cut needs its own."""
+        constants = {name: getattr(network.body, name).cpu() for name in network.coupling.constants}
+        key = (*network.channels.values(), *(hash(it.numpy().tobytes()) for it in constants.values()))
+        if key not in self._skeletons:
+            resized = self._network.copy(sharing=self._network)
+            resized.resize_bundles(network.channels)
+            skeleton, example = resized.body, self._example
+            for name, constant in constants.items():
+                setattr(skeleton, name, constant)
+            for name in {node.target for node in skeleton.graph.find_nodes(op="call_module")}:
+                setattr(skeleton, name, _StandIn(name, skeleton.get_submodule(name)))
+            model = convert(export_program(skeleton, example), list(example), self._output_name, network.outputs)
+            self._skeletons[key] = ir.to_proto(model)
+        return self._skeletons[key]
 
     def write(self, network: Network, path: Path) -> Path:
-        model = ir.serde.deserialize_model(self._skeleton)
+        model = ir.serde.deserialize_model(self.prepare(network))
         for index, node in enumerate(list(model.graph)):
             if node.domain == _STAND_IN:
                 name = node.attributes["name"].as_string()
@@ -89,16 +105,18 @@ class Exporter:
         return save(model, path)
 
 
-def convert(program: ExportedProgram, input_names: list[str], output_name: str) -> ir.Model:
+def convert(program: ExportedProgram, input_names: list[str], output_name: str, outputs: Outputs | None) -> ir.Model:
     """A captured program in standard ONNX operators, as torch exports it."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of every optional package it lacks
     caches = cache_inputs(input_names)
+    names = list(outputs.names) if outputs else [output_name]
+    joined = ["all joined"] * (len(names) > 1)
     try:
         with warnings.catch_warnings(action="ignore"):
             converted = torch.onnx.export(
                 program,
                 input_names=input_names,
-                output_names=[output_name, *(name.replace(PAST, PRESENT) for name in caches)],
+                output_names=[*joined, *names, *(name.replace(PAST, PRESENT) for name in caches)],
                 opset_version=OPSETS[""],
                 verbose=False,
             )
@@ -107,6 +125,9 @@ def convert(program: ExportedProgram, input_names: list[str], output_name: str) 
         raise InputError(f"The model has no ONNX form: {cause} Replace that operation.") from error
     assert converted is not None
     model = converted.model
+    if joined:
+        model.graph.outputs.pop(0)
+        passes.RemoveUnusedNodesPass()(model)
     passes.ClearMetadataAndDocStringPass()(model)  # it holds paths of this machine
     for value in model.graph.inputs:
         assert value.shape is not None

@@ -1,13 +1,26 @@
-"""Codes at their true width in the file. The operators that widen them run once, when the file is loaded."""
+"""Weights at their true size in the file. The operators that unpack them run once, when the file is loaded."""
 
 from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 from torch import Tensor
+from torch.nn import functional
 
 from paring.export.builder import Builder
 from paring.graph.rounding import in_groups, to_nibbles
+from paring.graph.zeros import is_sparse, without_zeros
+
+
+def float_weight(build: Builder, weight: Tensor) -> ir.Value:
+    """With many zeros, it is stored as the other values and a bit for each weight."""
+    if not is_sparse(weight):
+        return build.constant(weight)
+    bits, values = without_zeros(weight)
+    present = build.op("BitwiseAnd", bits[:, None], np.uint8(128) >> np.arange(8, dtype=np.uint8))
+    present = build.op("Reshape", build.op("Min", build.op("Cast", present, to=ir.DataType.INT32), np.int32(1)), [-1])
+    places = build.op("Mul", build.op("CumSum", present, 0), present)
+    return _shaped_like(build, build.op("Gather", functional.pad(values, (1, 0)), places), weight)
 
 
 def nibble_pairs(build: Builder, codes: Tensor, bits: int) -> ir.Value:

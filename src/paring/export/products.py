@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from paring.export import ranges
 from paring.export.builder import RUNTIME_DOMAIN, Builder
-from paring.export.packing import code_bytes, nibble_pairs, shift
+from paring.export.packing import code_bytes, float_weight, nibble_pairs, shift
 from paring.graph.integers import IntegerProduct, IntegerSum, TiedTable
 from paring.graph.layers import Product, Sum, Window
 from paring.graph.rounding import in_groups, to_nibbles
@@ -39,7 +39,7 @@ def multiply(build: Builder, product: AnyProduct, encoded: ir.Value, outputs: sl
     """A matrix product's `outputs`, in float."""
     bias = product.bias[outputs]
     if not isinstance(product, IntegerProduct):
-        return build.op("Add", build.op("MatMul", encoded, product.weight[outputs].T), bias)
+        return build.op("Add", build.op("MatMul", encoded, float_weight(build, product.weight[outputs].T)), bias)
     if product.precision.kernel == "float":
         return build.op(
             "Add", build.op("MatMul", encoded, build.op("Transpose", _widened(build, product, outputs))), bias
@@ -147,9 +147,10 @@ def convolve(build: Builder, product: AnyProduct, window: Window, values: ir.Val
         "group": window.groups,
     }
     if not isinstance(product, IntegerProduct) or not (product.input and product.output):
-        weight: ir.Value | Tensor = product.weight
         if isinstance(product, IntegerProduct):
             weight = build.op("Reshape", _widened(build, product), list(product.weight.shape))
+        else:
+            weight = float_weight(build, product.weight)
         result = build.op("Conv", values, weight, product.bias, **geometry)
         return build.op("Relu", result) if window.relu else result
     codes = encode(build, product, values)

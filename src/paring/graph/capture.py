@@ -1,7 +1,7 @@
 """A torch module to a `Network` that is checked to give the same answers."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -9,39 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
-from torch.utils._pytree import tree_leaves
 
 from paring.errors import InputError, first_line
+from paring.graph.calling import Flat
+from paring.graph.channels import Coupling, gathered, places, remade, spread_out
 from paring.graph.flatten import flatten
 from paring.graph.lift import lift
 from paring.graph.network import Network
 from paring.graph.trace import same_values
 from paring.runtime.prompts import cache_inputs
+from paring.tasks.outputs import Outputs
+from paring.tasks.task import Task
 
 Batch = dict[str, Tensor]
 
 _CHECKED_LENGTHS = (2, 30, 120, 500)
-
-
-class FirstOutput(nn.Module):
-    """A model that takes its inputs in a fixed order, and returns only its logits or first tensor.
-
-    With `whole`, the output is returned as it is.
-    """
-
-    def __init__(self, model: nn.Module, input_names: list[str], whole: bool = False) -> None:
-        super().__init__()
-        self.model = model
-        self.input_names = input_names
-        self.whole = whole
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        output = self.model(**dict(zip(self.input_names, inputs, strict=True)))
-        if self.whole:
-            return output
-        if isinstance(output, dict) and "logits" in output:
-            return output["logits"]
-        return next(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
 
 
 def export_program(model: nn.Module, example: Batch) -> ExportedProgram:
@@ -58,27 +40,34 @@ def export_program(model: nn.Module, example: Batch) -> ExportedProgram:
 
 
 @torch.no_grad()
-def capture(model: nn.Module, example: Batch, checks: list[Batch]) -> tuple[Network, ExportedProgram]:
+def capture(
+    model: nn.Module, example: Batch, checks: list[Batch], task: Task | None = None
+) -> tuple[Network, ExportedProgram]:
     """The model as a network, and as it was captured. `checks` are batches of other shapes.
 
     The network shares weights with `model`, which must be the caller's own float32 copy in eval mode.
     """
-    wrapped = FirstOutput(model, list(example))
+    wrapped = Flat(model, list(example), task.outputs if task else None)
+    counted = task.counted if task and task.reads_places else lambda outputs, _: outputs
     batches = [example, *checks]
     with explained("fails on the data", "Check that the data is what its forward takes."):
-        expected = [wrapped(*batch.values()) for batch in batches]
-    program = _program(model, example)
+        expected = [counted(wrapped.first(batch), batch) for batch in batches]
+    program = export_program(wrapped, example)
     for batch in [] if cache_inputs(example) else _other_lengths(program, example):
         with suppress(Exception):  # the model itself may not take that length
-            if (output := wrapped(*batch.values())).isfinite().all():
+            if (output := counted(wrapped.first(batch), batch)).isfinite().all():
                 batches.append(batch)
                 expected.append(output)
     flat = flatten(program)
     for only in (None, ()):
         network = lift(flat, example, only)
-        if all(_gives(network, batch, output) for batch, output in zip(batches, expected, strict=True)):
+        network.outputs = wrapped.outputs
+        if all(_gives(network, counted, *both) for both in zip(batches, expected, strict=True)):
+            if not _cuts_cleanly(network, example):
+                network.coupling = Coupling()
+                network.untouched.append("No channels are pruned: a trial cut gave other answers than it should.")
             if only is not None:
-                network.untouched.append("Nothing is pruned: skipping padding changes the model's answers.")
+                network.untouched.append("Padding is not skipped: that changes the model's answers.")
             return network, program
     raise InputError(
         f"The model's forward depends on the shape of its input{_shape_branches(program)}, so one graph "
@@ -87,14 +76,30 @@ def capture(model: nn.Module, example: Batch, checks: list[Batch]) -> tuple[Netw
 
 
 @torch.no_grad()
-def recapture(model: nn.Module, example: Batch, sublayers: list[str]) -> Network:
+def recapture(model: nn.Module, example: Batch, sublayers: list[str], outputs: Outputs | None = None) -> Network:
     """The structure that `capture` found earlier, in a model whose weights needn't be the same."""
-    return lift(flatten(_program(model, example)), example, sublayers)
+    network = lift(flatten(export_program(Flat(model, list(example), outputs), example)), example, sublayers)
+    network.outputs = outputs
+    return network
 
 
-def _program(model: nn.Module, example: Batch) -> ExportedProgram:
-    """A language model's new cache is part of its output."""
-    return export_program(FirstOutput(model, list(example), whole=bool(cache_inputs(example))), example)
+def _cuts_cleanly(network: Network, example: Batch) -> bool:
+    """Whether taking the last units out of every bundle is the same as only not reading them."""
+    if not network.bundles():
+        return True
+    cut, silenced = network.copy(sharing=network), network.copy(sharing=network)
+    kept = {}
+    for bundle in network.bundles():
+        by_part = torch.arange(bundle.units * bundle.size).view(bundle.parts, -1)
+        kept[bundle.name] = by_part[:, : -bundle.size].flatten()
+    for name, layout in network.coupling.readers.items():
+        if kept.keys() & dict(layout):
+            product = getattr(network.body, name)
+            weight, read = spread_out(product.weight, product.form.groups), places(layout, network.channels, kept)
+            weight = torch.zeros_like(weight).index_copy_(1, read, weight[:, read])
+            setattr(silenced.body, name, remade(product, gathered(weight, product.form.groups), product.bias))
+    cut.resize_bundles({name: len(channels) for name, channels in kept.items()})
+    return _gives(cut, lambda outputs, _: outputs, example, silenced(**example))
 
 
 def _other_lengths(program: ExportedProgram, example: Batch) -> list[Batch]:
@@ -111,9 +116,9 @@ def _other_lengths(program: ExportedProgram, example: Batch) -> list[Batch]:
     ]
 
 
-def _gives(network: Network, batch: Batch, expected: Tensor) -> bool:
+def _gives(network: Network, counted: Callable[[Tensor, Batch], Tensor], batch: Batch, expected: Tensor) -> bool:
     try:
-        return same_values(network(**batch), expected)
+        return same_values(counted(network(**batch), batch), expected)
     except RuntimeError:  # a size of the example is built into the graph
         return False
 
@@ -137,11 +142,11 @@ def _place(frame: traceback.FrameSummary) -> str:
 
 
 @contextmanager
-def explained(problem: str, fix: str) -> Iterator[None]:
+def explained(problem: str, fix: str, whose: str = "model") -> Iterator[None]:
     """Turn whatever the user's forward raises into one line that names its place."""
     try:
         yield
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame)]
         where = f" at {_place(frames[-1])}" if frames else ""
-        raise InputError(f"The model {problem}{where}: {first_line(error).rstrip('.')}. {fix}") from error
+        raise InputError(f"The {whose} {problem}{where}: {first_line(error).rstrip('.')}. {fix}") from error

@@ -35,7 +35,7 @@ class Embeddings(nn.Module):
 
     def weights(self) -> list[Tensor]:
         """The entries of each table, while all are still in float."""
-        return [table.get_buffer("weight") for table in self.tables]
+        return [table.weight.detach() for table in self.tables if isinstance(table, Table)]
 
     def fold(self, weights: list[Tensor], variances: list[Tensor], shift: Tensor) -> None:
         """Take the folded form, with for each table its entries (entries, width) and shares (entries, 1)."""

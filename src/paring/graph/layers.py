@@ -98,13 +98,19 @@ class Readout(nn.Module):
 
 
 class Table(nn.Module):
-    """An embedding table. It is never trained, so that words the sample lacks keep their meaning."""
+    """An embedding table. It isn't trained, so that words the sample lacks keep their meaning."""
 
     weight: Tensor
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.register_buffer("weight", weight.detach())
+
+    def thaw(self) -> None:
+        """For a student of the user's own, whose table may be random."""
+        weight = self.weight.clone()
+        del self.weight
+        self.weight = nn.Parameter(weight)
 
     def forward(self, ids: Tensor) -> Tensor:
         return functional.embedding(ids, self.weight)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from torch import Tensor, fx, nn
 
+from paring.graph.coupling import find_coupling
 from paring.graph.decoding import lift_decoding
 from paring.graph.embeddings import Embeddings
 from paring.graph.layers import Table
@@ -23,7 +24,7 @@ def lift(flat: fx.GraphModule, example: dict[str, Tensor], only: Collection[str]
     decodes = bool(cache_inputs(example))
     found, refused = ([], []) if decodes else find_sublayers(body.graph, trace)
     found = [item for item in found if only is None or item.sublayer.name in only]
-    untouched = [f"{weight_origins(node)[0].meta['name']} is not pruned: {why}." for node, why in refused]
+    reasons = {weight_origins(node)[0].meta["name"]: why for node, why in refused}
     for chain in reversed(_chains(found)):
         _lift_stack(body, chain)
     _drop_unused(body.graph)
@@ -39,11 +40,21 @@ def lift(flat: fx.GraphModule, example: dict[str, Tensor], only: Collection[str]
         if node.op == "get_attr" and isinstance(value := trace[node], Tensor)
         if value.is_floating_point() and value.ndim > 1
     }
-    untouched += [
+    # A new module takes over only what the graph still reads.
+    network = Network(fx.GraphModule(body, body.graph), example, [])
+    network.coupling, network.body.meta["channels"] = find_coupling(network.body, list(example.values()))
+    cut = {
+        node.meta["name"]
+        for node in network.body.graph.find_nodes(op="call_module")
+        if network.coupling.free.keys() & dict(network.coupling.readers.get(node.target, ()))
+    }
+    network.untouched += [f"{name} is not pruned: {why}." for name, why in reasons.items() if name not in cut]
+    if decodes and not any(network.coupling.free.keys() & dict(it) for it in network.coupling.attentions.values()):
+        network.untouched.append("Attention is not pruned: no heads of queries share their keys and values.")
+    network.untouched += [
         f"{name} stays in float: it is not in a plain product, convolution or lookup." for name in sorted(left)
     ]
-    # A new module takes over only what the graph still reads.
-    return Network(fx.GraphModule(body, body.graph), example, list(dict.fromkeys(untouched)))
+    return network
 
 
 def _drop_unused(graph: fx.Graph) -> None:

@@ -1,16 +1,19 @@
 """A captured model: the one object that is pruned, quantized, trained and exported."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves
 
+from paring.graph.channels import Bundle, Coupling, keep_channels
 from paring.graph.embeddings import Embeddings
 from paring.graph.integers import INTEGER_PARTS
 from paring.graph.stack import Stack, Sublayer
 from paring.runtime.prompts import cache_inputs
+from paring.tasks.outputs import Outputs
 
 _Part = TypeVar("_Part", bound=nn.Module)
 
@@ -27,16 +30,22 @@ class Network(nn.Module):
         self.input_names = list(example)
         self.caches = {name: example[name][0, :, :0].shape for name in cache_inputs(example)}
         self.untouched = untouched
+        self.outputs: Outputs | None = None
+        self.coupling = Coupling()
 
-    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
-        """The first output. A language model's cache may be left out, and is then empty."""
-        given = dict(zip(self.input_names, inputs, strict=False)) | named
+    def forward(self, *inputs: Any, **named: Tensor) -> Tensor:
+        """The logits, or several outputs joined. A language model's cache may be left out, and is then empty."""
+        if inputs and isinstance(inputs[0], Mapping):
+            inputs = tuple(inputs[0][name.rpartition(".")[2]] for name in self.input_names)
+        given = dict(zip(self.input_names, tree_leaves(inputs), strict=False)) | named
         first = given[self.input_names[0]]
         empty = {
-            name: first.new_empty((len(first), *shape), dtype=torch.float32) for name, shape in self.caches.items()
+            name: first.new_empty((len(first), *shape), dtype=torch.float32)
+            for name, shape in self.caches.items()
+            if name not in given or not given[name].numel()  # an empty one may be a teacher's, of another shape
         }
-        outputs = self.body(*map((empty | given).__getitem__, self.input_names))
-        return outputs[0] if self.caches else outputs
+        outputs = self.body(*map((given | empty).__getitem__, self.input_names))
+        return outputs[0] if isinstance(outputs, tuple) else outputs
 
     def find(self, kind: type[_Part]) -> dict[str, _Part]:
         """Every part of this kind, by its path."""
@@ -47,6 +56,25 @@ class Network(nn.Module):
         for stack in self.find(Stack).values():
             for index, layer in enumerate(stack.sublayers):
                 yield layer, index >= stack.narrows_at
+
+    @property
+    def channels(self) -> dict[str, int]:
+        """How many each bundle has now."""
+        return self.body.meta.get("channels", {})
+
+    def bundles(self) -> list[Bundle]:
+        """Those that can be cut."""
+        return [Bundle(name, self.channels[name] // it[0], *it) for name, it in self.coupling.free.items()]
+
+    def resize_bundles(self, channels: Mapping[str, int]) -> None:
+        """Leave these bundles with as many channels, whichever they are."""
+        kept = {
+            it.name: torch.arange(it.units * it.size).view(it.parts, -1)[:, : channels[it.name] // it.parts].flatten()
+            for it in self.bundles()
+            if channels.get(it.name, it.units * it.size) != it.units * it.size
+        }
+        if kept:
+            keep_channels(self.body, self.coupling, kept)
 
     def embeddings(self) -> dict[Stack, Embeddings]:
         """The stacks that read embeddings directly, which nothing else reads."""
@@ -63,7 +91,7 @@ class Network(nn.Module):
 
     def copy(self, sharing: "Network | None" = None) -> "Network":
         """A copy with weights of its own, but for those of `sharing`. Buffers never change, so they are shared."""
-        shared = (*self.buffers(), *(sharing.parameters() if sharing else ()))
+        shared = (self.coupling, *self.buffers(), *(sharing.parameters() if sharing else ()))
         return copy.deepcopy(self, {id(tensor): tensor for tensor in shared})
 
     def to_float(self) -> "Network":
@@ -84,3 +112,22 @@ class Network(nn.Module):
             )
         self.body.recompile()
         return self
+
+
+class Whole(nn.Module):
+    """A network with several outputs, which returns them as the original did."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, *inputs: Any, **named: Tensor) -> Any:
+        assert self.network.outputs
+        found: list[tuple[Tensor, ...]] = []
+        with self.network.body.register_forward_hook(lambda _, __, outputs: found.append(outputs)):
+            self.network(*inputs, **named)
+        return self.network.outputs.held(found[0][1:] if isinstance(found[0], tuple) else found)
+
+
+def for_the_user(network: Network) -> nn.Module:
+    return (Whole(network) if network.outputs and network.outputs.holder != "tensor" else network).eval()

@@ -11,25 +11,23 @@ import torch
 
 from paring.distillation.budget import cost_of
 from paring.distillation.folding import fold_entries
-from paring.distillation.run import distill
+from paring.distillation.run import distill, stages_for
 from paring.graph.integers import IntegerTable
 from paring.graph.network import Network
 from paring.plan import describe
 from paring.plan.checking import Candidate
 from paring.plan.job import Job, token_counts
 from paring.plan.ladder import AIMS_WITH_LABELS, AIMS_WITHOUT_LABELS, Ladder, Rung
-from paring.plan.latency import PriceList
 from paring.plan.original import Original
+from paring.plan.pricing import Latency
 from paring.plan.steering import Steering
 from paring.quantization.calibrate import quantize_products
 from paring.quantization.retrain import retrain_at_once
 from paring.quantization.tables import quantize_tables
 from paring.runtime.manifest import MODEL_FILE
-from paring.runtime.timing import serving_feeds
-from paring.train.devices import run_network
 from paring.train.lessons import Lessons, shuffled_batches
 from paring.train.loop import Period, Progress
-from paring.train.teacher import Teacher, watch
+from paring.train.teacher import Teacher
 
 _SAMPLE_ROWS = 256
 _SAMPLE_BATCHES = 6
@@ -67,11 +65,14 @@ class Workshop:
         job = self._job
         self._progress("Quantizing the whole model")
         started = time.monotonic()
+        self._original.exporter.prepare(self._float)
+        converting = time.monotonic() - started
         whole = self._float.copy()
         quantize_tables(whole, 8)
         quantize_products(whole, self._sample)
         made = [self._export("int8", whole)]
-        finishing = time.monotonic() - started
+        # Each cut of channels needs a conversion of its own.
+        finishing = time.monotonic() - started + converting * (2 if self._float.bundles() else -1)
         retraining = job.options.seconds * _RETRAINING_SHARE
         prunes = self._can_prune(period.left() - finishing - retraining)
         table_bits = self._table_bits() if prunes else 8
@@ -99,8 +100,8 @@ class Workshop:
         )
 
     def _can_prune(self, seconds: float) -> bool:
-        if not any(layer.units for layer, _ in self._float.sublayers()):
-            self.notes.append("Nothing was pruned: no residual attention or feed-forward layer was found.")
+        if not self._float.bundles() and not any(layer.units for layer, _ in self._float.sublayers()):
+            self.notes.append("Nothing was pruned: it has no heads, neurons or channels that are free to go.")
             return False
         if seconds < 150 * self._teacher.seconds_per_batch:
             self.notes.append("Nothing was pruned: --time left no room for training. Allow more.")
@@ -109,8 +110,9 @@ class Workshop:
 
     def _distill(self, lessons: Lessons, period: Period) -> list[Rung]:
         job = self._job
-        self._progress("Measuring what each head and neuron costs")
-        prices = PriceList(self._float, self._typical_mask(), job.options.serve_threads, next(self._folders))
+        self._progress("Measuring what each part costs")
+        prices = Latency(self._float, job, next(self._folders), integer=True)
+        batches = period.length / self._teacher.seconds_per_batch
         student = self._float.copy()
         self._teacher.enrol(student)
         aims = AIMS_WITHOUT_LABELS if job.labels is None else AIMS_WITH_LABELS
@@ -120,26 +122,22 @@ class Workshop:
             lessons,
             pricing=prices,
             guide=ladder,
-            period=period,
+            period=Period(time.monotonic(), period.end),
+            batches=batches,
+            stages=stages_for(batches),
             seed=job.options.seed,
             progress=self._progress,
         )
-        return ladder.climb(stages)
+        rungs = ladder.climb(stages)
+        if job.target and rungs:
+            self.notes.append(describe.on_target(job.target, prices.slowdown(rungs[-1].network)))
+        return rungs
 
     def _table_bits(self) -> int:
         trial = self._float.copy()
         quantize_tables(trial, 4, self._token_counts)
         small = sum(table.codes.numel() for table in trial.find(IntegerTable).values()) < _SMALL_TABLE_BYTES
         return 4 if self._steering.strain(trial) <= (_SMALL_TABLE_STRAIN if small else _TABLE_STRAIN) else 8
-
-    def _typical_mask(self) -> np.ndarray:
-        """The real tokens of the serving batch that has the median number of them."""
-        feeds = serving_feeds(self._job.encoder, self._steering.rows, self._job.options.batch_size)
-        feed = sorted(feeds, key=lambda feed: np.sum(feed.get("attention_mask", 0)))[len(feeds) // 2]
-        first = next(self._float.sublayers())[0].name
-        with watch(self._teacher.network, [first]) as states:
-            run_network(self._teacher.network, feed)
-        return states[first].packing.mask.cpu().numpy()
 
     def _export(self, name: str, network: Network, retrained: bool = False) -> Candidate:
         for layer, _ in network.sublayers():

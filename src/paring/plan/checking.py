@@ -4,18 +4,17 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from paring.errors import InputError
 from paring.graph.network import Network
 from paring.plan import describe
 from paring.plan.job import Job
 from paring.plan.verdict import Judge
 from paring.report.measurements import Measured, Quality, Report, describe_machine
-from paring.runtime.encoders import Runner, run_rows, run_within
+from paring.runtime.encoders import Encoder, Runner, run_rows, run_within
 from paring.runtime.session import Session, file_megabytes
-from paring.runtime.timing import THROUGHPUT_BATCH, Speed, time_serving
+from paring.runtime.timing import THROUGHPUT_BATCH, Speed, time_serving, with_own_cache
 from paring.tasks import Generation
+from paring.tasks.task import all_finite
 from paring.train.loop import Period
 
 _LEAST_SPEEDUP = 1.05  # less could be noise
@@ -28,6 +27,7 @@ class Candidate:
     network: Network
     file: Path
     steps: list[str]
+    encoder: Encoder | None = None  # a student's own, if it isn't the job's
 
 
 class Checker:
@@ -39,7 +39,7 @@ class Checker:
         start = time.monotonic()
         outputs = run_within(self._runner(original), job.encoder, job.check, seconds)
         self._seconds = time.monotonic() - start
-        if not np.isfinite(outputs).all():
+        if not all_finite(outputs):
             raise InputError(
                 f"The original model gives NaN or infinity on rows of {job.check.origin}. Repair it or them."
             )
@@ -70,15 +70,17 @@ class Checker:
 
     def quality(self, candidate: Candidate) -> Quality:
         if candidate.file not in self._qualities:
-            outputs = run_rows(self._runner(candidate), self._job.encoder, self.rows)
+            outputs = run_rows(self._runner(candidate), candidate.encoder or self._job.encoder, self.rows)
             self._qualities[candidate.file] = self._judge(outputs)
         return self._qualities[candidate.file]
 
     def fastest(self, candidates: list[Candidate], seconds: float) -> Candidate | None:
         """Time these beside the original. None if none is clearly faster."""
         options = self._job.options
-        files = [candidate.file for candidate in (self.original, *candidates)]
-        sessions = {file: Session(file, options.serve_threads, takes_turns=True) for file in files}
+        sessions = {
+            it.file: with_own_cache(Session(it.file, options.serve_threads, takes_turns=True), it.encoder)
+            for it in (self.original, *candidates)
+        }
         self._speeds = time_serving(sessions, self._job.encoder, self.rows, options.batch_size, seconds)
         best = max(candidates, key=self.speedup, default=None)
         return best if best and self.speedup(best) >= _LEAST_SPEEDUP else None
@@ -98,7 +100,9 @@ def make_report(
     chosen: Candidate,
     notes: list[str],
     period: Period,
+    uncut: Network | None = None,
 ) -> Report:
+    """`uncut` is what the chosen network started as, if that isn't the original."""
     original, quality = checker.original, checker.quality(chosen)
     if (late := -period.left()) > 0:
         notes = [*notes, f"Exporting and checking alone took {late:.0f} s longer than --time allowed."]
@@ -113,9 +117,9 @@ def make_report(
         compressed=checker.measured(chosen),
         candidates=[checker.measured(candidate) for candidate in candidates],
         steps=chosen.steps,
-        layers=describe.layers(original.network, chosen.network),
+        layers=describe.layers(uncut or original.network, chosen.network),
         evidence=describe.evidence(job, len(checker.rows)),
-        notes=[*notes, *original.network.untouched],
+        notes=[*notes, *chosen.network.untouched],
         machine=describe_machine(job.options.serve_threads),
         seconds=time.monotonic() - period.start,
     )

@@ -32,7 +32,8 @@ def compress(
     batch_size: int = Options.batch_size,
     serve_threads: int | None = Options.serve_threads,
     max_length: int | None = Options.max_length,
-    time: str | float = Options.time,
+    target: str | Path | None = Options.target,
+    time: str | float | None = Options.time,
     threads: int | None = Options.threads,
     device: str | None = Options.device,
     seed: int = Options.seed,
@@ -76,7 +77,7 @@ def run(
     job = prepare(model, data, eval_data, options, tokenizer, image_processor)
     if isinstance(job.task, Generation):
         raise InputError(
-            f"{job.source.origin.name} is a language model, which compress can't cut. Use paring quantize."
+            f"{job.source.origin.name} is a language model, which compress doesn't take. Use quantize or distill."
         )
     with tempfile.TemporaryDirectory(prefix="paring-") as folder:
         with working(options.threads):

@@ -4,22 +4,50 @@ from collections import Counter
 
 from paring.graph.blocks import Block
 from paring.graph.integers import IntegerProduct, IntegerTable, TiedTable
-from paring.graph.layers import Window
+from paring.graph.layers import Product, Window
 from paring.graph.network import Network
 from paring.graph.stack import Stack
+from paring.graph.zeros import is_sparse
+from paring.hardware.table import LatencyTable
 from paring.plan.job import Job
+from paring.plan.pricing import count_weights
 from paring.report.measurements import Layer, Module
 from paring.runtime.precision import Precision
 from paring.runtime.prompts import PromptEncoder
+from paring.train.teacher import Mix
 
 
 def layers(original: Network, compressed: Network) -> list[Layer]:
+    bundles = [
+        Layer(it.name, "heads" if it.size > 1 else "channels", it.units, compressed.channels[it.name] // it.size, 1, 1)
+        for it in original.bundles()
+    ]
     return [
         Layer(
             before.name, "heads" if before.attends else "neurons", before.units, after.units, before.width, after.width
         )
         for (before, _), (after, _) in zip(original.sublayers(), compressed.sublayers(), strict=True)
-    ]
+    ] + bundles
+
+
+def distilling(mix: Mix, student: str | None, lessons: int) -> list[str]:
+    said = [f"The student, {student}, was matched to the teacher layer by layer."] if student else []
+    said += ["The teacher went on learning from the labels, in the same steps."] if mix.online else []
+    return [*said, f"It trained on {lessons:,} batches, with alpha {mix.alpha:g} and beta {mix.beta:g}."]
+
+
+def parameters(original: Network, compressed: Network) -> str:
+    zeros = sum(int((it.weight == 0).sum()) for it in compressed.find(Product).values() if is_sparse(it.weight))
+    before, after = (count_weights(network, tables=True) for network in (original, compressed))
+    left_out = f" The file leaves {zeros:,} zeros out. They are put back on loading, so they save no time or memory."
+    return f"It has {after - zeros:,} parameters, and the original {before:,}.{left_out * bool(zeros)}"
+
+
+def on_target(target: LatencyTable, slowdown: float) -> str:
+    return (
+        f"The cut was priced for the target ({target.machine}), where its products should take {slowdown:.2g} times "
+        "as long as here. The times shown are this machine's: run paring evaluate there to measure them."
+    )
 
 
 def steps(original: Network, compressed: Network, *, retrained: bool) -> list[str]:
@@ -35,7 +63,7 @@ def steps(original: Network, compressed: Network, *, retrained: bool) -> list[st
     if any(layer.after < layer.before for layer in cut):
         kept = [
             f"{sum(layer.after for layer in kind):,} of {sum(layer.before for layer in kind):,} {unit}"
-            for unit in ("heads", "neurons")
+            for unit in ("heads", "neurons", "channels")
             if (kind := [layer for layer in cut if layer.unit == unit])
         ]
         said.append(f"Distilled while pruning, down to {' and '.join(kept)}.")
@@ -116,5 +144,5 @@ def evidence(job: Job, checked: int) -> str:
     if isinstance(job.encoder, PromptEncoder):
         return f"{text} A row is a passage of the text, of up to {job.encoder.inputs.max_length} tokens."
     if job.labels is None:
-        return f"{text} No labels were used, so the measure is likeness to the original's own answers."
+        return f"{text} No labels were used to check, so the measure is likeness to the original's own answers."
     return f"{text} If the original was trained on the checked rows, they flatter it and its copies."

@@ -15,6 +15,7 @@ from paring.options import Options
 from paring.plan.verdict import Judge, with_labels
 from paring.report.measurements import Evaluation, Measured, describe_machine
 from paring.runtime.encoders import run_rows
+from paring.runtime.encoding import ArrayEncoder
 from paring.runtime.images import ImageEncoder
 from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.predictor import Predictor, load
@@ -48,13 +49,15 @@ def evaluate(
         data,
         text_column=text_column,
         label_column=label_column,
-        usual_columns=predictor.manifest.text_columns,
+        usual_columns=predictor.manifest.text_columns or task.usual_columns,
+        usual_labels=task.usual_labels,
+        arrays=len(encoder.inputs) if isinstance(encoder, ArrayEncoder) else 1,
         labelled=not isinstance(encoder, PromptEncoder),
         images=isinstance(encoder, ImageEncoder),
     )
     rows = encoder.passages(in_pieces(rows)) if isinstance(encoder, PromptEncoder) else rows
     rows = to_judge(rows, np.random.default_rng(0)).take(slice(_MOST_PASSAGES if task.name == "generation" else None))
-    rows, labels = (rows, None) if metric == task.likeness().name else with_labels(rows, task)
+    rows, labels = with_labels(rows, task) if task.uses_labels(metric) else (rows, None)
     if len(rows) < 2:
         raise InputError(f"Evaluating needs at least 2 rows; {rows.origin} has {len(rows)}.")
     measure = task.choose_metric(metric, labelled=labels is not None)

@@ -1,7 +1,9 @@
 """Everything that is read and checked before the long work starts."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,13 @@ from torch import Tensor
 from paring.data.rows import Rows, read_rows
 from paring.data.split import FEWEST_CHECK_ROWS, Split, split_rows, to_judge
 from paring.errors import InputError
-from paring.options import Options
+from paring.hardware.table import LatencyTable, read_table
+from paring.options import DistillOptions, Options
 from paring.plan.original import choose_task
 from paring.plan.verdict import margin, rows_to_prove, with_labels
 from paring.runtime.encoders import Encoder
 from paring.runtime.encoding import TextEncoder
+from paring.runtime.images import ImageEncoder
 from paring.runtime.prompts import PromptEncoder, in_pieces
 from paring.source.opening import Model, open_source
 from paring.source.source import Source
@@ -39,6 +43,7 @@ class Job:
     metric: Metric
     floor: float
     trains_on_labels: bool
+    target: LatencyTable | None
 
 
 def prepare(
@@ -48,21 +53,29 @@ def prepare(
     options: Options,
     tokenizer: Any,
     image_processor: Any,
-    trains_on_labels: bool = False,
 ) -> Job:
     if options.task:
         task_named(options.task)
+    target = None if options.target is None else read_table(Path(options.target))
+    wants_labels = bool(options.needs_labels) or (isinstance(options, DistillOptions) and options.alpha is None)
     source = open_source(model, options.task, tokenizer, image_processor)
     generates, generator = source.task == "generation", np.random.default_rng(options.seed)
+    usual = task_named(name) if (name := options.task or source.task) else Task
     read = partial(
         read_rows,
         text_column=options.text_column,
         label_column=options.label_column,
+        usual_labels=usual.usual_labels,
         images=source.image_processor is not None,
+        arrays=max(1, len(source.parameters(required=True))),
     )
     # Labels matter only where the checked rows come from, unless they are trained on.
-    rows = read(data, labelled=(eval_data is None or trains_on_labels) and not generates)
-    given = None if eval_data is None else read(eval_data, usual_columns=rows.text_columns, labelled=not generates)
+    rows = read(data, usual_columns=usual.usual_columns, labelled=(eval_data is None or wants_labels) and not generates)
+    given = (
+        None
+        if eval_data is None
+        else read(eval_data, usual_columns=rows.text_columns or usual.usual_columns, labelled=not generates)
+    )
     if given is not None and rows.is_text and given.inputs.keys() != rows.inputs.keys():
         raise InputError(f"{rows.origin} and {given.origin} must both hold single texts, or both pairs.")
     encoder = source.encoder(rows, options.max_length)
@@ -71,11 +84,19 @@ def prepare(
         train, steer, check = map(encoder.passages, (pieces.train, pieces.steer, pieces.check))
         split = Split(train, steer, to_judge(check, generator))
     else:
-        split = split_rows(rows, None if given is None else to_judge(given, generator), generator)
+        sizes = {"pixels": math.prod(encoder.inputs.size)} if isinstance(encoder, ImageEncoder) else {}
+        split = split_rows(rows, None if given is None else to_judge(given, generator), generator, **sizes)
     task = choose_task(source, options.task, encoder, split.train)
-    if trains_on_labels:
-        _require_labels(split, task)
-    check, labels = (split.check, None) if options.metric == task.likeness().name else with_labels(split.check, task)
+    if task.reads_places and source.task != task.name:
+        source = replace(source, task=task.name)
+        encoder = source.encoder(rows, options.max_length)
+    has_loss = task.has_label_loss or (
+        isinstance(options, DistillOptions) and bool(options.loss) and not task.reads_places
+    )
+    if option := options.needs_labels:
+        _require_labels(option, split, task, has_loss)
+    trains_on_labels = bool(option) or (wants_labels and has_loss and with_labels(split.train, task)[1] is not None)
+    check, labels = with_labels(split.check, task) if task.uses_labels(options.metric) else (split.check, None)
     if len(check) < FEWEST_CHECK_ROWS:
         raise InputError(
             f"Too few labelled rows in {check.origin}: the check needs at least {FEWEST_CHECK_ROWS}. "
@@ -102,16 +123,17 @@ def prepare(
         metric,
         floor,
         trains_on_labels,
+        target,
     )
 
 
-def _require_labels(split: Split, task: Task) -> None:
-    if not task.has_label_loss:
-        raise InputError(f"--fine-tune isn't available for {task.name}: its labels give no loss to train on.")
+def _require_labels(option: str, split: Split, task: Task, has_loss: bool) -> None:
+    if not has_loss:
+        raise InputError(f"{option} isn't available for {task.name}: its labels give no loss to train on.")
     if not isinstance(task, Generation) and any(
         with_labels(rows, task)[1] is None for rows in (split.train, split.steer)
     ):
-        raise InputError(f"--fine-tune needs labels, and {split.train.origin} has none or too few.")
+        raise InputError(f"{option} needs labels, and {split.train.origin} has none or too few.")
 
 
 def token_counts(job: Job, generator: np.random.Generator) -> Tensor | None:

@@ -35,7 +35,7 @@ class Ladder:
         self._full_cost = cost()
         self._aims = aims
 
-    def keep(self, height: float) -> float:
+    def keep(self, height: float, way: float) -> float:
         """The share of its cost that the student keeps, on the way to a rung at `height`, from 0 to 1."""
         allowed = self._allowed(height)
         strain = self._strain()
@@ -43,6 +43,9 @@ class Ladder:
 
     def can_mend(self, height: float) -> bool:
         return self._strain() <= _MENDABLE * self._allowed(height)
+
+    def owes(self) -> bool:
+        return False
 
     def _allowed(self, height: float) -> float:
         return self._aims[0] + (self._aims[1] - self._aims[0]) * height

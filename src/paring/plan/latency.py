@@ -34,10 +34,13 @@ class PriceList:
     `mask` (rows, length) marks the real tokens of a typical batch.
     """
 
-    def __init__(self, original: Network, mask: NDArray[np.bool_], threads: int | None, scratch: Path) -> None:
+    def __init__(
+        self, original: Network, mask: NDArray[np.bool_], threads: int | None, scratch: Path, integer: bool
+    ) -> None:
         self._mask = mask
         self._threads = threads
         self._scratch = scratch
+        self._integer = integer
         self._kinds = {layer.name: (layer.mixer, layer.width) for layer, _ in original.sublayers()}
         examples = {self._kinds[layer.name]: layer for layer, _ in original.sublayers()}
         narrows = any(narrow for _, narrow in original.sublayers())
@@ -83,9 +86,9 @@ class PriceList:
         return np.sort(np.stack([base, np.maximum(0, low - none - few * per_unit), per_unit], 1), axis=0)
 
     def _session(self, like: Sublayer, units: int, width: int, copies: int, narrow: bool) -> Session:
-        layers = [_blank(like.mixer, units, width) for _ in range(copies)]
+        layers = [_blank(like.mixer, units, width, self._integer) for _ in range(copies)]
         stack = Stack(
-            [_blank(Heads(16, 1.0), 1, width), *layers] if narrow else layers,
+            [_blank(Heads(16, 1.0), 1, width, self._integer), *layers] if narrow else layers,
             first_only=narrow,
             mask_marks_padding=False,
         )
@@ -111,11 +114,15 @@ class _Timed:
         self._session(feed | {"stream": self._stream})
 
 
-def _blank(mixer: Heads | Neurons, units: int, width: int) -> Sublayer:
-    """An integer sublayer of zeros: only its shape decides its speed."""
+def _blank(mixer: Heads | Neurons, units: int, width: int, integer: bool) -> Sublayer:
+    """Only its shape decides its speed."""
     nothing = Linear(torch.zeros(0, 0))
     layer = Sublayer("", nothing, mixer, nothing, norm_before=None, norm_after=nn.LayerNorm(width))
     layer.resize(units, width)
     for side in ("expand", "project") if units else ():
-        setattr(layer, side, to_nearest(getattr(layer, side), Precision(), Range(8, torch.zeros(()), torch.zeros(()))))
+        product = getattr(layer, side)
+        if integer:
+            setattr(layer, side, to_nearest(product, Precision(), Range(8, torch.zeros(()), torch.zeros(()))))
+        else:
+            product.weight.data.fill_(1e-3)  # zeros would be packed
     return layer

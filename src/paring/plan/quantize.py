@@ -37,7 +37,7 @@ def quantize(
     batch_size: int = QuantizeOptions.batch_size,
     serve_threads: int | None = QuantizeOptions.serve_threads,
     max_length: int | None = QuantizeOptions.max_length,
-    time: str | float = QuantizeOptions.time,
+    time: str | float | None = QuantizeOptions.time,
     threads: int | None = QuantizeOptions.threads,
     device: str | None = QuantizeOptions.device,
     seed: int = QuantizeOptions.seed,
@@ -70,10 +70,11 @@ def run(
 ) -> Result:
     device = choose_device(options.device)
     progress("Reading the data and the model")
-    job = prepare(model, data, eval_data, options, tokenizer, image_processor, trains_on_labels=bool(options.fine_tune))
+    job = prepare(model, data, eval_data, options, tokenizer, image_processor)
     with tempfile.TemporaryDirectory(prefix="paring-") as folder:
         with working(options.threads):
             original, checker = start(job, Path(folder), options.seconds * _REFERENCE_SHARE, progress)
+            original.exporter.prepare(original.network)
             timing_seconds = min(_TIMING_SECONDS, options.seconds * 0.025)
             quantizer = Quantizer(job, options, original, device, Path(folder), progress)
             end = period.end - checker.seconds_needed(timing_seconds, passes=2)

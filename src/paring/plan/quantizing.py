@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from paring.data.rows import Rows
 from paring.errors import InputError
 from paring.graph.blocks import split_into_blocks
 from paring.graph.network import Network
@@ -17,9 +16,8 @@ from paring.options import EFFORTS, QuantizeOptions, seconds_of
 from paring.plan import describe
 from paring.plan.checking import Candidate
 from paring.plan.job import Job, token_counts
+from paring.plan.labelled import fine_tuned
 from paring.plan.original import Original
-from paring.plan.verdict import with_labels
-from paring.quantization.labels import Labelled, fine_tune
 from paring.quantization.reference import run_in_integers
 from paring.quantization.retrain import Limits
 from paring.quantization.stages import Stages
@@ -30,7 +28,7 @@ from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.precision import Precision
 from paring.runtime.session import Session, file_megabytes
 from paring.train.devices import to_batch
-from paring.train.lessons import BATCH_TOKENS, is_augmented, new_batches, numbered_batches
+from paring.train.lessons import BATCH_TOKENS, is_augmented, new_batches
 from paring.train.loop import Period, Progress
 
 _USUAL_GROUP = 64
@@ -66,7 +64,9 @@ class Quantizer:
     def candidates(self, period: Period) -> tuple[list[Candidate], Candidate]:
         """The calibrated model, and the retrained one if there was time; and which is closer to the float one."""
         if self._options.fine_tune:
-            self._fine_tune(Period.lasting(seconds_of(self._options.fine_tune, "--fine-tune")))
+            seconds, before_tuning = seconds_of(self._options.fine_tune, "--fine-tune"), self._twin
+            self._twin, step = fine_tuned(self._job, self._twin, self._job.task.label_loss, seconds, self._progress)
+            (self.notes if self._twin is before_tuning else self._first_steps).append(step)
         stages = self._stages(period)
         chosen = self._calibrated(stages, period)
         made = [chosen]
@@ -132,25 +132,6 @@ class Quantizer:
         if steps and network is None:
             self.notes.append("Nothing was retrained: --time left no room for it. Allow more.")
         return network
-
-    def _fine_tune(self, period: Period) -> None:
-        job = self._job
-        lessons = chain.from_iterable(self._labelled(job.train) for _ in count())
-        held_out = list(islice(self._labelled(job.steer), _MOST_HELD_OUT_BATCHES))
-        if tuned := fine_tune(self._twin, job.task, lessons, held_out, period, self._progress):
-            self._twin = tuned
-            self._first_steps.append("The float model was first fine-tuned on the labels, and then was the target.")
-        else:
-            self.notes.append("Fine-tuning gained nothing on the held-out rows, so the original was the target.")
-
-    def _labelled(self, rows: Rows) -> Iterator[Labelled]:
-        job, device = self._job, self._twin.device
-        rows, labels = with_labels(rows, job.task)
-        for batch, numbers in numbered_batches(rows, job.encoder, self._generator, device):
-            if labels is None:
-                yield batch, batch["input_ids"].where(batch["attention_mask"] != 0, -1)
-            else:
-                yield batch, torch.tensor(labels[numbers], device=device)
 
     def _compare_with_reference(self, candidate: Candidate) -> None:
         encoded = self._job.encoder(self._job.steer.take(slice(1)))

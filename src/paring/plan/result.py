@@ -1,4 +1,4 @@
-"""What `compress` returns."""
+"""What `compress`, `distill` and `quantize` return."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import safetensors.torch
 
-from paring.graph.network import Network
+from paring.graph.network import for_the_user
 from paring.plan.checking import Candidate
 from paring.plan.job import Job
 from paring.report.measurements import Report
@@ -21,12 +21,12 @@ class Result:
     """The compressed `model` in torch, the `report` on it, and the very files that were measured."""
 
     def __init__(self, job: Job, chosen: Candidate, report: Report) -> None:
-        self.model: Network = chosen.network.cpu().eval()
+        self.model = for_the_user(chosen.network.cpu())
         self.report = report
         self._files = tempfile.TemporaryDirectory(prefix="paring-")
         folder = Path(self._files.name) / "output"
         shutil.move(chosen.file.parent, folder)
-        edits, tensors = take_apart(self.model)
+        edits, tensors = take_apart(chosen.network)
         safetensors.torch.save_file(tensors, folder / WEIGHTS_FILE)
         job.source.save_companions(folder, job.encoder)
         (folder / "report.html").write_text(render_page(report), encoding="utf-8")
@@ -34,6 +34,7 @@ class Result:
             task=job.task.name,
             classes=list(job.task.classes),
             inputs=job.encoder.inputs,
+            outputs=job.task.outputs,
             text_columns=list(job.train.text_columns),
             source=job.source.origin,
             edits=edits,

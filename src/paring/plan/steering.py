@@ -1,7 +1,5 @@
 """How far a network has strayed from the original, on rows that aren't trained on or reported."""
 
-from functools import partial
-
 import numpy as np
 import torch
 
@@ -9,10 +7,12 @@ from paring.data.rows import text_rows
 from paring.graph.network import Network
 from paring.plan.job import Job
 from paring.plan.verdict import Judge
-from paring.runtime.encoders import run_rows, run_within
-from paring.tasks.task import Array
+from paring.runtime.encoders import run_within
+from paring.runtime.session import Feed
+from paring.tasks.task import Array, all_finite
 from paring.train.augment import remix
-from paring.train.devices import run_network
+from paring.train.cache import Lesson
+from paring.train.devices import mixed_precision, run_network, to_batch
 from paring.train.teacher import Teacher
 
 
@@ -27,24 +27,29 @@ class Steering:
             mixed = remix(rows, len(rows), np.random.default_rng(job.options.seed))
             pairs = zip(rows.inputs.values(), mixed.inputs.values(), strict=True)
             rows = text_rows(*(np.stack(pair, 1).ravel() for pair in pairs))
-        self._wanted = run_within(partial(run_network, teacher.network), job.encoder, rows, seconds)
-        self.rows = rows.take(slice(len(self._wanted)))
-        self._encoder = job.encoder
-        self._teacher = teacher
+        self._task, self._teacher = job.task, teacher
+        self._lessons: list[tuple[Feed, Lesson]] = []
+        wanted = []
+
+        def teach(feed: Feed) -> Array:
+            self._lessons.append((feed, teacher.lesson(to_batch(feed, teacher.device))))
+            wanted.append(job.task.digest(self._lessons[-1][1].outputs.cpu().numpy(), feed))
+            return wanted[-1]
+
+        run_within(teach, job.encoder, rows, seconds)
         # Labels would mislead here, since the original may have been trained on these very rows.
         likeness = job.task.likeness()
-        self._judge = Judge(job.task, likeness, likeness.floor * job.floor / job.metric.floor, self._wanted, None)
+        floor = likeness.floor * job.floor / job.metric.floor
+        self._judge = Judge(job.task, likeness, floor, np.concatenate(wanted), None)
 
     def strain(self, network: Network) -> float:
         """The likeness lost, as a share of what the job's floor comes to without labels."""
-        outputs = self._outputs(network)
-        if not np.isfinite(outputs).all():
-            return np.inf
-        return self._judge.drop(outputs) / max(self._judge.floor, 1e-9)
+        outputs = np.concatenate([self._task.digest(run_network(network, feed), feed) for feed, _ in self._lessons])
+        return self._judge.drop(outputs) / max(self._judge.floor, 1e-9) if all_finite(outputs) else np.inf
 
+    @torch.no_grad()
     def divergence(self, network: Network) -> float:
         """A smooth measure, which can tell apart two states that are close."""
-        return float(self._teacher.divergence(*map(torch.from_numpy, (self._outputs(network), self._wanted))))
-
-    def _outputs(self, network: Network) -> Array:
-        return run_rows(partial(run_network, network), self._encoder, self.rows)
+        with mixed_precision(network.device):
+            each = [float(self._teacher.divergence(network(**it.inputs).float(), it)) for _, it in self._lessons]
+        return float(np.average(each, weights=[len(it.outputs) for _, it in self._lessons]))

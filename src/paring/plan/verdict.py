@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import bdtrc
 
 from paring.data.rows import Rows
 from paring.report.measurements import Quality, Verdict
-from paring.tasks.task import Array, Metric, Scorer, Task
+from paring.tasks.task import Array, Metric, Scorer, Task, all_finite
 
 _Z = 1.645  # one-sided 95%
 _RESAMPLES = 300
@@ -40,12 +41,15 @@ def rows_to_prove(drop: float, standard_error: float, rows: int, floor: float, c
     return int(float(f"{needed * 1.04:.2g}"))
 
 
+def has_label(rows: Rows) -> NDArray[np.bool_]:
+    if rows.labels is None or rows.labels.dtype != object:
+        return np.full(len(rows), rows.labels is not None)
+    return np.array([label is not None and str(label).strip() != "" for label in rows.labels], bool)
+
+
 def with_labels(rows: Rows, task: Task) -> tuple[Rows, Array | None]:
     """The rows that have a label, and those labels. If none has, all the rows."""
-    if rows.labels is None:
-        return rows, None
-    present = np.array([label is not None and str(label).strip() != "" for label in rows.labels])
-    if not present.any():
+    if rows.labels is None or not (present := has_label(rows)).any():
         return rows, None
     if rows.labels_are_folders and not task.knows_any(rows.labels[present]):
         return rows, None
@@ -70,7 +74,7 @@ class Judge:
 
     def __call__(self, outputs: Array) -> Quality:
         count = len(outputs)
-        usable = bool(np.isfinite(outputs).all())
+        usable = all_finite(outputs)
         after = self._scorer(outputs) if usable else lambda _: _WORST_COST * self.metric.relative
         scores = [scorer(np.arange(count)) for scorer in (self._before, after)]
         original, compressed = map(self.metric.shown, scores)
@@ -111,6 +115,8 @@ class Judge:
         return self.metric.scorer(outputs, self.original if self.labels is None else self.labels)
 
     def _harmed_classes(self, outputs: Array) -> list[str]:
+        if not self.task.classes:
+            return []
         labels = self.task.as_labels(self.original) if self.labels is None else self.labels
         before, after = (self.task.class_hits(given, labels) for given in (self.original, outputs))
         allowed = max(_LEAST_CLASS_FLOOR, _CLASS_FLOOR_FACTOR * self.floor) / 100

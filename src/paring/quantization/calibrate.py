@@ -10,10 +10,10 @@ from torch import Tensor, fx
 from paring.graph.capture import Batch
 from paring.graph.integers import IntegerProduct, IntegerSum
 from paring.graph.layers import Convolution, Linear, Product, Sum, by_input, times_inputs
+from paring.graph.markers import marking
 from paring.graph.network import Network
 from paring.graph.rounding import Range
 from paring.graph.trace import operator
-from paring.quantization.markers import marking
 from paring.quantization.weights import spanning
 from paring.runtime.precision import Precision
 

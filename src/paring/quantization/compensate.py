@@ -13,8 +13,8 @@ from torch import Tensor
 from paring.graph.blocks import Block
 from paring.graph.integers import IntegerProduct
 from paring.graph.layers import Product, times_inputs
+from paring.graph.markers import input_of
 from paring.quantization.calibrate import least_scale, with_spread
-from paring.quantization.markers import input_of
 from paring.quantization.walk import Pair, Sample
 from paring.quantization.weights import compensated, least_error
 from paring.train.devices import mixed_precision

@@ -10,9 +10,9 @@ from paring.graph.capture import Batch
 from paring.graph.network import Network
 from paring.quantization.retrain import Limits, retrain
 from paring.quantization.tables import ties
-from paring.tasks.task import Task
 from paring.train.devices import mixed_precision
 from paring.train.loop import Period, Progress
+from paring.train.teacher import Loss
 
 Labelled = tuple[Batch, Tensor]
 
@@ -22,7 +22,7 @@ _LEAST_TYPICAL_VALUE = 0.01
 
 def fine_tune(
     original: Network,
-    task: Task,
+    label_loss: Loss,
     lessons: Iterator[Labelled],
     held_out: list[Labelled],
     period: Period,
@@ -34,7 +34,7 @@ def fine_tune(
         network.get_submodule(path).requires_grad_(False)
 
     def loss(lesson: Labelled) -> Tensor:
-        return task.label_loss(network(**lesson[0]).float(), lesson[1])
+        return label_loss(network(**lesson[0]).float(), lesson[1])
 
     @torch.no_grad()
     def error() -> float:

@@ -12,8 +12,8 @@ from paring.errors import InputError
 from paring.graph.blocks import Block, Stream, stream_values
 from paring.graph.capture import Batch
 from paring.graph.layers import Matrix, Product, Window
+from paring.graph.markers import outputs_of
 from paring.graph.network import Network
-from paring.quantization.markers import outputs_of
 from paring.train.devices import mixed_precision
 
 

@@ -41,7 +41,7 @@ class Measured:
 @dataclass(frozen=True)
 class Layer:
     name: str
-    unit: Literal["heads", "neurons"]
+    unit: Literal["heads", "neurons", "channels"]
     before: int
     after: int
     width_before: int  # of the residual stream
@@ -77,7 +77,7 @@ class Report:
     notes: list[str]
     machine: str
     seconds: float
-    method: Literal["compress", "quantize"] = "compress"
+    method: Literal["compress", "distill", "quantize"] = "compress"
     modules: list[Module] = field(default_factory=list)
     unmet: str | None = None  # a budget or a floor that was asked for, and how far off the result is
 

@@ -20,6 +20,7 @@ Inputs = TextInputs | PromptInputs | ImageInputs | dict[str, ArrayInput]
 Runner = Callable[[Feed], NDArray[Any]]
 
 _ROWS_AT_ONCE = 4096
+_MOST_OUTPUT_BYTES = 200_000_000
 _ROWS_BETWEEN_LOOKS_AT_THE_CLOCK = 100
 _PASSAGES_BETWEEN_LOOKS_AT_THE_CLOCK = 10
 
@@ -39,7 +40,7 @@ def run_rows(model: Runner, encoder: Encoder, rows: Rows) -> NDArray[Any]:
 
 
 def run_within(model: Runner, encoder: Encoder, rows: Rows, seconds: float) -> NDArray[Any]:
-    """The outputs for as many of the first rows as take about `seconds`."""
+    """The outputs for as many of the first rows as take about `seconds`, and fit in a bounded memory."""
     end = time.monotonic() + seconds
     long = isinstance(encoder, PromptEncoder)
     chunks = []
@@ -47,7 +48,7 @@ def run_within(model: Runner, encoder: Encoder, rows: Rows, seconds: float) -> N
         model, encoder, rows, _PASSAGES_BETWEEN_LOOKS_AT_THE_CLOCK if long else _ROWS_BETWEEN_LOOKS_AT_THE_CLOCK
     ):
         chunks.append(chunk)
-        if time.monotonic() > end:
+        if time.monotonic() > end or sum(it.nbytes for it in chunks) > _MOST_OUTPUT_BYTES:
             break
     return np.concatenate(chunks)
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from paring.data.rows import UNNAMED, Rows
 from paring.errors import InputError
 from paring.runtime.session import Feed
+from paring.tasks.task import SPANS, TEXTS, WORDS, objects
 
 SERVING_TOKENS = 1024  # the most in one batch: more no longer fits a core's cache
 _SHORT_SENTENCE = 16
@@ -42,6 +43,7 @@ class TextInputs:
     pad_id: int
     pad_left: bool
     pairs: bool
+    places: bool = False  # feeds also say where in the text each token is
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ class TextEncoder:
         columns = [column.tolist() for column in rows.inputs.values()]
         if self.inputs.pairs and len(columns) == 1:
             raise InputError(f"The model was made for pairs of texts, and {rows.origin} has single ones.")
-        encodings = self.tokenizer.encode_batch_fast(list(zip(*columns, strict=True)) if columns[1:] else columns[0])
+        encode = self.tokenizer.encode_batch if self.inputs.places else self.tokenizer.encode_batch_fast
+        encodings = encode(list(zip(*columns, strict=True)) if columns[1:] else columns[0])
         lengths = np.fromiter(map(len, encodings), np.intp, len(encodings))
 
         def feed(chosen: Sequence[int] | NDArray[np.intp]) -> Feed:
@@ -85,7 +88,11 @@ class TextEncoder:
                 if name in self.inputs.names:
                     arrays[name] = np.full(real.shape, padding, np.int64)
                     arrays[name][real] = [token for row in chosen for token in getattr(encodings[row], field)]
-            return {name: arrays[name] for name in self.inputs.names}
+            inputs = {name: arrays[name] for name in self.inputs.names}
+            if self.inputs.places:
+                inputs |= _places([encodings[row] for row in chosen], real, len(columns) - 1)
+                inputs[TEXTS] = objects(columns[-1][row] for row in chosen)
+            return inputs
 
         return Encoded(lengths, feed)
 
@@ -96,14 +103,29 @@ class TextEncoder:
         return np.bincount(np.concatenate(ids), minlength=self.tokenizer.get_vocab_size())
 
 
+def _places(encodings: list[Encoding], real: NDArray[np.bool_], text: int) -> Feed:
+    spans, words = np.zeros((*real.shape, 2), np.int64), np.full(real.shape, -1)
+    spans[real] = np.reshape([span for it in encodings for span in it.offsets], (-1, 2))
+    owned = (pair for it in encodings for pair in zip(it.word_ids, it.sequence_ids, strict=True))
+    words[real] = [word if owner == text else -1 for word, owner in owned]
+    return {SPANS: spans, WORDS: words}
+
+
 class ArrayEncoder:
     def __init__(self, inputs: dict[str, ArrayInput]) -> None:
         self.inputs = inputs
 
+    @staticmethod
+    def names_for(inputs: list[str]) -> dict[str, str]:
+        """Which input each key of the rows stands for. It is a place, or the key in a dict that is one argument."""
+        by_place = {str(place): name for place, name in enumerate(inputs)} | dict(zip([UNNAMED], inputs, strict=False))
+        return by_place | {name.rpartition(".")[2]: name for name in inputs}
+
     def __call__(self, rows: Rows) -> Encoded:
         if rows.is_text:
             raise InputError(f"The model takes arrays ({', '.join(self.inputs)}), and {rows.origin} holds text.")
-        given = {name if name != UNNAMED else next(iter(self.inputs)): array for name, array in rows.inputs.items()}
+        names = self.names_for(list(self.inputs))
+        given = {names.get(key, key): array for key, array in rows.inputs.items()}
         for name, spec in self.inputs.items():
             if name not in given or given[name].ndim != len(spec.shape) + 1:
                 raise InputError(f"The model needs an input {name!r} with rows shaped like {tuple(spec.shape)}.")

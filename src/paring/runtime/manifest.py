@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from paring.errors import InputError, first_line
 from paring.runtime.encoders import Inputs
 from paring.runtime.precision import Precision
+from paring.tasks.outputs import Outputs
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "paring.json"
@@ -17,7 +18,9 @@ MODEL_FILE = "model.onnx"
 # Not `model.safetensors`: transformers would open that, and silently fill the gaps with random weights.
 WEIGHTS_FILE = "paring.safetensors"
 
-Kind = Literal["classifier", "embedder", "image-classifier", "language-model", "module"]
+Kind = Literal[
+    "classifier", "embedder", "image-classifier", "tagger", "answerer", "language-model", "attention-student", "module"
+]
 
 
 @dataclass(frozen=True)
@@ -37,13 +40,30 @@ class Pooling:
 
 
 @dataclass(frozen=True)
+class Design:
+    """The sizes of a self-attention student."""
+
+    channels: int  # of the image
+    stem: list[int]  # the channels after each convolution
+    grid: tuple[int, int]  # of the tokens
+    halvings: int  # the last so many convolutions halve the image
+    depth: int
+    heads: int
+    outputs: int
+
+
+@dataclass(frozen=True)
 class Origin:
-    """The original model. `kind` says how its skeleton is rebuilt; a user's module is never imported."""
+    """The model that the network was captured from. `kind` says how its skeleton is rebuilt.
+
+    A user's module is never imported.
+    """
 
     name: str
     kind: Kind
     revision: str | None = None
     pooling: Pooling | None = None
+    design: Design | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +76,7 @@ class Edits:
     table_bits: dict[str, int]
     precisions: dict[str, Precision] = field(default_factory=dict)  # of the integer products
     tied: dict[str, str] = field(default_factory=dict)  # tables that read a product's weight, and that product
+    channels: dict[str, int] = field(default_factory=dict)  # left in each bundle that can be cut
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +85,7 @@ class Manifest:
     task: str
     classes: list[str]
     inputs: Inputs
+    outputs: Outputs | None = None
     text_columns: list[str]
     source: Origin
     edits: Edits

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -11,14 +13,18 @@ from numpy.typing import NDArray
 from paring.data.rows import Rows, read_rows
 from paring.errors import InputError, first_line
 from paring.runtime.encoders import open_encoder, run_chunks, run_rows
+from paring.runtime.encoding import ArrayEncoder, TextEncoder
 from paring.runtime.generation import Prompt, Sampling, Writer
 from paring.runtime.images import ImageEncoder
 from paring.runtime.manifest import MODEL_FILE, read_manifest
 from paring.runtime.prompts import PromptEncoder, single_texts
 from paring.runtime.session import Session
+from paring.runtime.windows import Windows
 from paring.tasks import task_named
+from paring.tasks.task import Task
 
 Columns = str | Sequence[str] | None
+_TEXTS_AT_ONCE = 1024
 
 
 class Predictor:
@@ -26,28 +32,38 @@ class Predictor:
 
     def __init__(self, folder: Path, threads: int | None) -> None:
         self.manifest = read_manifest(folder)
-        self.task = task_named(self.manifest.task)(tuple(self.manifest.classes))
+        self.task = task_named(self.manifest.task)(tuple(self.manifest.classes), self.manifest.outputs)
         try:
             self.encoder = open_encoder(folder, self.manifest.inputs)
             self.session = Session(folder / MODEL_FILE, threads)
         except Exception as error:  # neither library's errors have a common base
             raise InputError(f"{folder} is damaged: {first_line(error)}. Copy or make it again.") from error
         self._writer = Writer(folder, self.session, self.encoder) if isinstance(self.encoder, PromptEncoder) else None
+        self._windows = (
+            Windows(self.encoder) if isinstance(self.encoder, TextEncoder) and self.task.reads_places else None
+        )
 
-    def predict(self, inputs: Any, *, text_column: Columns = None) -> NDArray[Any]:
-        """For each row its label, list of labels, score, embedding or continuation."""
-        return np.concatenate(list(map(self.task.predict, self._answers(self._rows(inputs, text_column)))))
+    def predict(self, inputs: Any, *, text_column: Columns = None) -> Any:
+        """For each row its label, labels, score, embedding, entities, answer or continuation; or the tensors."""
+        rows = self._rows(inputs, text_column)
+        return self._task_for(rows).predict(np.concatenate(list(self._answers(rows))))
 
-    def outputs(self, inputs: Any, *, text_column: Columns = None) -> NDArray[Any]:
-        """The model's own output for each row: logits, or the embedding. A language model's are for the next token."""
+    def outputs(self, inputs: Any, *, text_column: Columns = None) -> Any:
+        """The model's own output for each row: logits, or the embedding. A language model's are for the next token.
+
+        Outputs for each token are padded to the longest row.
+        """
         rows = self._rows(inputs, text_column)
         if writer := self._writer:
             return np.stack([writer.read(writer.tokens(text)) for text in single_texts(rows)])
-        return run_rows(self.session, self.encoder, rows)
+        if self._windows:
+            return self.task.as_given(self.session(self.encoder(rows).feed(np.arange(len(rows)))))
+        return self._task_for(rows).as_given(run_rows(self.session, self.encoder, rows))
 
     def columns(self, inputs: Any, *, text_column: Columns = None) -> Iterator[dict[str, NDArray[Any]]]:
         """Results as named columns, a few thousand rows at a time."""
-        return map(self.task.columns, self._answers(self._rows(inputs, text_column)))
+        rows = self._rows(inputs, text_column)
+        return map(self._task_for(rows).columns, self._answers(rows))
 
     @overload
     def generate(self, prompt: Prompt, *, stream: Literal[False] = False, **sampling: Any) -> str: ...
@@ -73,16 +89,30 @@ class Predictor:
     def _answers(self, rows: Rows) -> Iterator[NDArray[Any]]:
         if self._writer:
             return (np.array([self.generate(text)], object) for text in single_texts(rows))
+        if windows := self._windows:
+            run = partial(run_rows, self.task.digesting(self.session), self.encoder)
+            starts = range(0, len(rows), _TEXTS_AT_ONCE)
+            return (windows.answer(rows.take(slice(at, at + _TEXTS_AT_ONCE)), self.task, run) for at in starts)
         return run_chunks(self.session, self.encoder, rows)
+
+    def _task_for(self, rows: Rows) -> Task:
+        """The shapes of several outputs may follow those of the inputs."""
+        if not (self.task.outputs and self.task.outputs.shapes[1:]):
+            return self.task
+        outputs = self.session.all_outputs(self.encoder(rows.take(slice(1))).feed([0]))
+        return replace(self.task, outputs=replace(self.task.outputs, shapes=tuple(it.shape[1:] for it in outputs)))
 
     def _rows(self, inputs: Any, text_column: Columns) -> Rows:
         images = isinstance(self.encoder, ImageEncoder)
+        if isinstance(inputs, dict) and all(isinstance(value, str) for value in inputs.values()):
+            inputs = {name: [value] for name, value in inputs.items()}
         rows = read_rows(
             [inputs] if isinstance(inputs, str) and not images else inputs,
             text_column=text_column,
-            usual_columns=self.manifest.text_columns,
+            usual_columns=self.manifest.text_columns or self.task.usual_columns,
             labelled=False,
             images=images,
+            arrays=len(self.encoder.inputs) if isinstance(self.encoder, ArrayEncoder) else 1,
         )
         if not len(rows):
             raise InputError("There is nothing to predict: the inputs have no rows.")

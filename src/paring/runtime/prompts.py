@@ -12,9 +12,8 @@ from paring.data.rows import TEXT_KEYS, Rows, text_rows
 from paring.data.split import FEWEST_CHECK_ROWS
 from paring.errors import InputError
 from paring.runtime.encoding import Encoded, TextEncoder, TextInputs
-from paring.runtime.session import Feed
+from paring.runtime.session import PAST, Feed
 
-PAST, PRESENT = "past_key_values.", "present."
 _PIECE_CHARACTERS = 2000
 _MOST_CHARACTERS = 3_000_000  # of the passages: more than an hour's retraining reads
 _SHORTEST_PASSAGE = 4

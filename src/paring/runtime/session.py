@@ -8,6 +8,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 Feed = dict[str, NDArray[Any]]
+PAST, PRESENT = "past_key_values.", "present."  # how the inputs and outputs of a cache start
 
 
 class Session:
@@ -22,12 +23,16 @@ class Session:
             # Otherwise its threads spin on after a run, and slow down whatever is timed next.
             options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self._inputs = [item.name for item in self._session.get_inputs()]
+        self._joins = sum(not item.name.startswith(PRESENT) for item in self._session.get_outputs()) > 1
 
     def __call__(self, feed: Feed) -> NDArray[np.float32]:
-        return self.all_outputs(feed)[0]
+        """The logits; or several outputs, joined into one line for each row."""
+        outputs = self.all_outputs(feed)
+        return np.hstack([output.reshape(len(output), -1) for output in outputs]) if self._joins else outputs[0]
 
     def all_outputs(self, feed: Feed) -> list[NDArray[np.float32]]:
-        return self._session.run(None, feed)
+        return self._session.run(None, {name: feed[name] for name in self._inputs})
 
 
 def file_megabytes(path: Path) -> float:

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
 
 from paring.data.rows import Rows
-from paring.runtime.encoders import Encoder
+from paring.runtime.encoders import Encoder, Runner
 from paring.runtime.prompts import PromptEncoder
 from paring.runtime.session import Feed
 
@@ -38,8 +39,18 @@ def serving_feeds(encoder: Encoder, rows: Rows, batch_size: int) -> list[Feed]:
     return [encoded.feed(batch) for batch in np.arange(len(order)).reshape(batches, -1)]
 
 
+def with_own_cache(model: Runner, encoder: Encoder | None) -> Runner:
+    """A language model that takes another's feeds, though its cache has other shapes."""
+    if not isinstance(encoder, PromptEncoder):
+        return model
+    blank = cache(encoder.cache)
+    return lambda feed: model(
+        feed | blank(len(feed["input_ids"]), feed["attention_mask"].shape[1] - feed["input_ids"].shape[1])
+    )
+
+
 def time_in_turns(
-    models: Mapping[_Key, Callable[[Feed], Any]], feeds: Sequence[Feed], seconds: float
+    models: Mapping[_Key, Callable[[Feed], Any]], feeds: Sequence[Feed], seconds: float, turn: int | None = None
 ) -> dict[_Key, Speed]:
     """Each model runs the same few feeds in its turn, so that a busy moment hits all alike.
 
@@ -48,7 +59,7 @@ def time_in_turns(
     """
     end = time.monotonic() + seconds
     batch_size = len(next(iter(feeds[0].values())))
-    turn = max(2, 16 // batch_size)
+    turn = turn or max(2, 16 // batch_size)
     times: dict[_Key, list[float]] = {key: [] for key in models}
     for start in count(0, turn):
         chosen = [feeds[index % len(feeds)] for index in range(start, start + turn)]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from paring.graph.capture import explained
-from paring.runtime.prompts import PAST
+from paring.runtime.session import PAST
 
 
 class Decoder(nn.Module):

@@ -8,6 +8,7 @@ from paring.graph.layers import Linear, Product, Sum, Table
 from paring.graph.network import Network
 from paring.graph.rounding import Range, from_nibbles, to_nibbles
 from paring.graph.stack import Stack
+from paring.graph.zeros import is_sparse, with_zeros, without_zeros
 from paring.runtime.manifest import Edits
 
 
@@ -19,6 +20,9 @@ def take_apart(network: Network) -> tuple[Edits, dict[str, Tensor]]:
     for path, product in products.items():
         if product.precision.weight_bits <= 4:
             tensors[f"{path}.weight"] = to_nibbles(product.weight.flatten(1))
+    for path, plain in network.find(Product).items():
+        if is_sparse(plain.weight):
+            tensors[f"{path}.present"], tensors[f"{path}.weight"] = without_zeros(plain.weight)
     for path, table in tables.items():
         if table.bits == 4:
             fine = table.fine_entries()
@@ -33,6 +37,7 @@ def take_apart(network: Network) -> tuple[Edits, dict[str, Tensor]]:
         table_bits={path: table.bits for path, table in tables.items()},
         precisions={path: product.precision for path, product in products.items()},
         tied={path: paths[table.product] for path, table in network.find(TiedTable).items()},
+        channels={it.name: it.units * it.size for it in network.bundles()},
     )
     return edits, {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
 
@@ -41,8 +46,11 @@ def take_apart(network: Network) -> tuple[Edits, dict[str, Tensor]]:
 def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor]) -> None:
     """Turn a freshly captured original into the stored network, in place."""
     tensors = dict(tensors)
-    _reshape_stacks(network, edits)
+    reshape(network, edits)
     products, tables = network.find(Product), network.find(Table)
+    for path, plain in products.items():
+        if (present := tensors.pop(f"{path}.present", None)) is not None:
+            tensors[f"{path}.weight"] = with_zeros(present, tensors[f"{path}.weight"], plain.weight.shape)
 
     def stored_range(path: str, bits: int | None) -> Range | None:
         if bits is None or f"{path}.log_scale" not in tensors:
@@ -79,11 +87,14 @@ def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor]) -> 
     network.load_state_dict(tensors)
 
 
-def _reshape_stacks(network: Network, edits: Edits) -> None:
+def reshape(network: Network, edits: Edits) -> None:
+    """Give it the edits' shapes. The sublayers' weights are blank."""
+    network.resize_bundles(edits.channels)
     for path, stack in network.find(Stack).items():
         width = edits.widths.get(path, stack.width)
         if path in edits.widths:
-            stack.entry, stack.exit = Linear(torch.zeros(width, stack.width)), Linear(torch.zeros(stack.width, width))
+            outer = stack.outer_width
+            stack.entry, stack.exit = Linear(torch.zeros(width, outer)), Linear(torch.zeros(outer, width))
         if path in edits.folded:
             embeddings = network.embeddings()[stack]
             sizes = [len(weight) for weight in embeddings.weights()]

@@ -9,6 +9,7 @@ from paring.runtime.encoders import Encoder
 from paring.runtime.encoding import ArrayEncoder, ArrayInput
 from paring.runtime.images import ImageEncoder
 from paring.runtime.prompts import PromptEncoder
+from paring.tasks.task import model_inputs
 
 
 def made_up_batch(encoder: Encoder) -> Batch:
@@ -22,7 +23,7 @@ def made_up_batch(encoder: Encoder) -> Batch:
     else:
         texts = ["a b c d e f", "a", "b c d"]
         feed = encoder(text_rows(*[texts] * (1 + encoder.inputs.pairs))).feed([0, 1, 2])
-    return {name: torch.from_numpy(array) for name, array in feed.items()}
+    return {name: torch.from_numpy(array) for name, array in model_inputs(feed).items()}
 
 
 def _made_up(spec: ArrayInput) -> Tensor:

@@ -16,17 +16,22 @@ from torch import nn
 from transformers.utils import cached_file
 
 from paring.errors import InputError, first_line
-from paring.graph.network import Network
+from paring.graph.network import Network, Whole
 from paring.runtime.encoding import TextInputs
 from paring.runtime.manifest import MANIFEST_FILE, Kind, Origin, read_manifest
 from paring.runtime.prompts import PromptInputs
 from paring.source.decoder import Decoder
-from paring.source.reopen import LOADERS, load_torch
+from paring.source.reopen import LOADERS, load_network
 from paring.source.sentence import Fetch, read_embedder, read_json
 from paring.source.source import Source
 
 _FACTORY = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 _NO_CODE = {"trust_remote_code": False}
+_HEADS: dict[str, Kind] = {
+    "SequenceClassification": "classifier",
+    "TokenClassification": "tagger",
+    "QuestionAnswering": "answerer",
+}
 
 Model = str | os.PathLike[str] | nn.Module
 
@@ -36,13 +41,34 @@ def open_source(model: Model, task: str | None, tokenizer: Any = None, image_pro
         source = _from_module(model, task)
     elif (Path(model) / MANIFEST_FILE).is_file():
         source = _from_output(Path(model))
-    elif _FACTORY.fullmatch(str(model)) and not Path(model).exists():
+    elif _is_factory(model):
         source = _from_module(_call(str(model)), task)
     else:
         source = _from_hub(os.fspath(model), task)
     source.module.float().eval().cpu()
     given = {"tokenizer": tokenizer, "image_processor": image_processor}
     return replace(source, **{name: copy.deepcopy(value) for name, value in given.items() if value is not None})
+
+
+def open_student(model: Model, teacher: Source, classes: tuple[str, ...]) -> Source:
+    """A pretrained model without the teacher's kind of head gets a new one."""
+    named = not isinstance(model, nn.Module) and not (Path(model) / MANIFEST_FILE).is_file()
+    kind = teacher.origin.kind
+    if named and not _is_factory(model) and kind in LOADERS and kind != "embedder":
+        student = _from_hub(os.fspath(model), None, kind, classes)  # type: ignore[arg-type]
+    else:
+        student = open_source(model, "embedding" if kind == "embedder" else None)
+    if classes and student.config is not None and student.config.num_labels == len(classes):
+        student.config.id2label, student.config.label2id = (
+            dict(enumerate(classes)),
+            {it: n for n, it in enumerate(classes)},
+        )
+    student.module.eval()
+    return student
+
+
+def _is_factory(model: Model) -> bool:
+    return bool(_FACTORY.fullmatch(str(model))) and not Path(str(model)).exists()
 
 
 def _call(factory: str) -> nn.Module:
@@ -60,7 +86,7 @@ def _call(factory: str) -> nn.Module:
 
 
 def _from_module(model: nn.Module, task: str | None) -> Source:
-    model = copy.deepcopy(model)
+    model = copy.deepcopy(model.network if isinstance(model, Whole) else model)
     if not isinstance(model, transformers.PreTrainedModel):
         return Source(
             model,
@@ -77,7 +103,7 @@ def _from_module(model: nn.Module, task: str | None) -> Source:
     return _describe(model, name or type(model).__name__, kind, fetch, tokenizer, processor)
 
 
-def _from_hub(name: str, task: str | None) -> Source:
+def _from_hub(name: str, task: str | None, head: Kind | None = None, classes: tuple[str, ...] = ()) -> Source:
     fetch = _fetcher(name)
     try:
         config = transformers.AutoConfig.from_pretrained(name, **_NO_CODE)
@@ -86,16 +112,21 @@ def _from_hub(name: str, task: str | None) -> Source:
             f"The model {name!r} can't be found or opened: {first_line(error).rstrip('.')}. Give a Hugging Face "
             "name or folder, an output folder, or package.module:function."
         ) from error
-    kind = _kind(name, (config.architectures or ["model without a head"])[0], fetch, task)
+    architecture = (config.architectures or ["model without a head"])[0]
+    kind = head or _kind(name, architecture, fetch, task)
+    if classes and not architecture.endswith("Classification"):
+        config.num_labels = len(classes)
     embeds = kind == "embedder"
     try:
         model, loading = getattr(transformers, LOADERS[kind]).from_pretrained(
-            name, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **_NO_CODE
+            name, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **_NO_CODE
         )
         tokenizer, processor = _preprocessors(name, fetch)
     except Exception as error:  # its readers' errors have no common base
         raise InputError(f"The model {name!r} can't be loaded from safetensors: {first_line(error)}") from error
-    if missing := sorted(key for key in loading["missing_keys"] if not (embeds and key.startswith("pooler."))):
+    if missing := sorted(
+        key for key in loading["missing_keys"] if not (head or (embeds and key.startswith("pooler.")))
+    ):
         raise InputError(f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Train it first.")
     return _describe(model, name, kind, fetch, tokenizer, processor)
 
@@ -121,15 +152,16 @@ def _preprocessors(name: str, fetch: Fetch) -> tuple[Any, Any]:
 def _kind(name: str, architecture: str, fetch: Fetch, task: str | None) -> Kind:
     if "ForImageClassification" in architecture:
         return "image-classifier"
-    if task != "embedding" and architecture.endswith("ForSequenceClassification"):
-        return "classifier"
+    if task != "embedding" and (head := architecture.rpartition("For")[2]) in _HEADS:
+        return _HEADS[head]
     if task == "embedding" or (task is None and fetch("modules.json")):
         return "embedder"
     if architecture.endswith(("ForCausalLM", "LMHeadModel")):
         return "language-model"
     raise InputError(
-        f"{name} is a {architecture}. Paring takes classifiers of text or images, scorers, sentence embedders and "
-        "causal language models; for the mean of its token vectors, give --task embedding."
+        f"{name} is a {architecture}. Paring takes classifiers of texts, tokens or images, scorers, embedders, "
+        "extractive question answerers and causal language models; for the mean of its token vectors, "
+        "give --task embedding."
     )
 
 
@@ -149,16 +181,19 @@ def _describe(model: Any, name: str, kind: Kind, fetch: Fetch, tokenizer: Any, p
             tokenizer.backend_tokenizer.normalizer = normalizers.Sequence([step for step in steps if step])
         origin = Origin(name, "embedder", revision, embedder.pooling)
         return Source(embedder, origin, "embedding", (), tokenizer, config, max_length=settings.get("max_seq_length"))
+    if kind == "answerer":
+        return Source(model, Origin(name, kind, revision), "answers", (), tokenizer, config)
     classes = tuple(str(config.id2label[number]) for number in range(config.num_labels))
     tasks = {"regression": "scoring", "multi_label_classification": "multi-label"}
     task = tasks.get(config.problem_type, "classification" if classes[1:] else "scoring")
+    task = "tokens" if kind == "tagger" else task
     return Source(model, Origin(name, kind, revision), task, classes, tokenizer, config, processor)
 
 
 def _from_output(folder: Path) -> Source:
     manifest = read_manifest(folder)
-    network = load_torch(folder)
-    config = transformers.AutoConfig.from_pretrained(folder, **_NO_CODE)
+    network = load_network(folder)
+    config = transformers.AutoConfig.from_pretrained(folder, **_NO_CODE) if "config.json" in manifest.files else None
     tokenizer, processor = _preprocessors(str(folder), _fetcher(str(folder)))
     source = Source(network, manifest.source, manifest.task, tuple(manifest.classes), tokenizer, config, processor)
     if isinstance(manifest.inputs, PromptInputs):

@@ -11,9 +11,10 @@ from torch import nn
 
 from paring.errors import InputError, first_line
 from paring.graph.capture import recapture
-from paring.graph.network import Network
+from paring.graph.network import Network, for_the_user
 from paring.runtime.encoders import open_encoder
 from paring.runtime.manifest import WEIGHTS_FILE, Manifest, read_manifest
+from paring.source.attention import AttentionStudent
 from paring.source.decoder import Decoder
 from paring.source.edits import put_together
 from paring.source.examples import made_up_batch
@@ -24,25 +25,30 @@ LOADERS = {
     "classifier": "AutoModelForSequenceClassification",
     "embedder": "AutoModel",
     "image-classifier": "AutoModelForImageClassification",
+    "tagger": "AutoModelForTokenClassification",
+    "answerer": "AutoModelForQuestionAnswering",
     "language-model": "AutoModelForCausalLM",
 }
 
 
-def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) -> Network:
+def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) -> nn.Module:
     """The compressed model in torch. If the original was your own module, pass one of the same class.
 
     Its weights don't matter, and it isn't changed.
     """
-    folder = Path(folder)
+    return for_the_user(load_network(Path(folder), module))
+
+
+def load_network(folder: Path, module: nn.Module | None = None) -> Network:
     manifest = read_manifest(folder)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         skeleton = _skeleton(folder, manifest) if module is None else copy.deepcopy(module)
         example = made_up_batch(open_encoder(folder, manifest.inputs))
-        network = recapture(skeleton.float().eval().cpu(), example, list(manifest.edits.units))
+        network = recapture(skeleton.float().eval().cpu(), example, list(manifest.edits.units), manifest.outputs)
     try:
         put_together(network, manifest.edits, safetensors.torch.load_file(folder / WEIGHTS_FILE))
-    except (KeyError, RuntimeError, OSError, safetensors.SafetensorError) as error:
+    except (KeyError, IndexError, RuntimeError, OSError, safetensors.SafetensorError) as error:
         raise InputError(
             f"The weights in {folder} are damaged, or are for another model: {first_line(error)}"
         ) from error
@@ -50,6 +56,8 @@ def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) 
 
 
 def _skeleton(folder: Path, manifest: Manifest) -> nn.Module:
+    if manifest.source.design:
+        return AttentionStudent(manifest.source.design)
     if manifest.source.kind == "module":
         raise InputError(f"{folder} was made from your own module. Open it with paring.load_torch(folder, module).")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -1,6 +1,5 @@
 """The original model, in the one form that the rest of Paring takes."""
 
-import inspect
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import nn
 
 from paring.data.rows import UNNAMED, Rows
 from paring.errors import InputError
+from paring.graph.calling import parameter_names
 from paring.graph.network import Network
 from paring.runtime.encoders import Encoder
 from paring.runtime.encoding import ArrayEncoder, ArrayInput, TextEncoder, TextInputs
@@ -21,6 +21,7 @@ from paring.runtime.prompts import PromptEncoder, PromptInputs
 from paring.source.decoder import Decoder
 from paring.source.preprocessor import read_preprocessor
 from paring.source.sentence import Embedder
+from paring.tasks import task_named
 
 _DEFAULT_MAX_LENGTH = 512
 _DEFAULT_CONTEXT = 2048
@@ -62,12 +63,11 @@ class Source:
         if self.image_processor is not None:
             self.image_processor.save_pretrained(folder)
 
-    def _parameters(self) -> list[str]:
+    def parameters(self, required: bool = False) -> list[str]:
         if isinstance(self.module, Network):
             return self.module.input_names
         model = self.module.encoder if isinstance(self.module, Embedder) else self.module
-        declared = inspect.signature(model.forward).parameters.values()
-        return [item.name for item in declared if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]
+        return parameter_names(model, required)
 
     def _backend(self) -> Tokenizer:
         if not hasattr(self.tokenizer, "backend_tokenizer"):
@@ -77,7 +77,7 @@ class Source:
         return Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
 
     def _prompt_encoder(self, max_length: int | None) -> PromptEncoder:
-        backend, context = self._backend(), self._positions(max_length) or _DEFAULT_CONTEXT
+        backend, context = self._backend(), self.positions(max_length) or _DEFAULT_CONTEXT
         length = max_length or min(context, _DEFAULT_MAX_LENGTH)
         if self.prompts:
             return PromptEncoder(backend, replace(self.prompts, max_length=length))
@@ -88,22 +88,23 @@ class Source:
 
     def _text_encoder(self, rows: Rows, max_length: int | None) -> TextEncoder:
         backend = self._backend()
-        names = [name for name in self._parameters() if name in self.tokenizer.model_input_names]
+        names = [name for name in self.parameters() if name in self.tokenizer.model_input_names]
         if not {"input_ids", "attention_mask"} <= set(names):
             raise InputError("For text, the model's forward must take input_ids and attention_mask. Or give it arrays.")
         if self.tokenizer.pad_token_id is None:
             raise InputError(f"The tokenizer of {self.origin.name} has no padding token. Set its pad_token.")
-        limit = self._positions(max_length)
+        limit = self.positions(max_length)
         inputs = TextInputs(
             names,
             max_length or self.max_length or limit or _DEFAULT_MAX_LENGTH,
             self.tokenizer.pad_token_id,
             pad_left=self.tokenizer.padding_side == "left",
             pairs=len(rows.inputs) == 2,
+            places=task_named(self.task).reads_places if self.task else False,
         )
         return TextEncoder(backend, inputs)
 
-    def _positions(self, max_length: int | None) -> int | None:
+    def positions(self, max_length: int | None) -> int | None:
         """The most tokens that the model takes, if it says. A `max_length` past that is refused."""
         limits = [self.tokenizer.model_max_length]
         if positions := getattr(self.config, "max_position_embeddings", None):
@@ -116,8 +117,16 @@ class Source:
         return limit
 
     def _array_encoder(self, rows: Rows) -> ArrayEncoder:
-        parameters = self._parameters()
-        given = {name if name != UNNAMED else next(iter(parameters), ""): array for name, array in rows.inputs.items()}
+        parameters, required = self.parameters(), self.parameters(required=True)
+        by_place = all(key.isdigit() or key == UNNAMED for key in rows.inputs)
+        if isinstance(self.module, Network) or (by_place and len(rows.inputs) <= len(parameters)):
+            names = ArrayEncoder.names_for(parameters)
+            given = {names.get(key, key): array for key, array in rows.inputs.items()}
+        elif len(required) == 1 and required[0] not in rows.inputs:  # its one argument is a dict or a tuple
+            given = {f"{required[0]}.{key}": array for key, array in rows.inputs.items()}
+            parameters = list(given)
+        else:
+            given = rows.inputs
         inputs = {
             name: ArrayInput(
                 str(array.dtype), list(array.shape[1:]), None if array.dtype.kind == "f" else int(array.max())

@@ -1,15 +1,18 @@
 """What a model's outputs mean: how they are read, judged and imitated. One file for each task."""
 
 from paring.errors import InputError
+from paring.tasks.answers import Answers
 from paring.tasks.classification import Classification
 from paring.tasks.embedding import Embedding
 from paring.tasks.generation import Generation
 from paring.tasks.multilabel import MultiLabel
 from paring.tasks.scoring import Scoring
 from paring.tasks.task import Task
+from paring.tasks.tensors import Tensors
+from paring.tasks.tokens import Tokens
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Classification, MultiLabel, Scoring, Embedding, Generation)
+    task.name: task for task in (Classification, MultiLabel, Scoring, Embedding, Tokens, Answers, Generation, Tensors)
 }
 
 

@@ -71,7 +71,7 @@ def area_under_curve(scores: Array, actual: Array) -> Scorer:
     return scorer
 
 
-def _probabilities(logits: Array) -> Array:
+def probabilities(logits: Array) -> Array:
     powers = np.exp(logits - logits.max(1, keepdims=True))
     return powers / powers.sum(1, keepdims=True)
 
@@ -86,7 +86,7 @@ class Classification(Task):
         return outputs.argmax(1)
 
     def columns(self, outputs: Array) -> dict[str, Array]:
-        return {"label": self.predict(outputs), "score": _probabilities(outputs).max(1)}
+        return {"label": self.predict(outputs), "score": probabilities(outputs).max(1)}
 
     def read_labels(self, labels: Array, origin: str) -> Array:
         return np.array(class_numbers(list(labels), self.classes, origin))
@@ -100,7 +100,7 @@ class Classification(Task):
             Metric("accuracy", lambda outputs, labels: mean_of(outputs.argmax(1) == labels)),
             Metric("macro-f1", lambda *both: class_average(*masks(*both), f1)),
             Metric("recall", lambda *both: class_average(*masks(*both), lambda hits, _, actual: hits / actual)),
-            Metric("auc", lambda out, labels: area_under_curve(_probabilities(out), masks(out, labels)[1])),
+            Metric("auc", lambda out, labels: area_under_curve(probabilities(out), masks(out, labels)[1])),
         ]
 
     def likeness(self) -> Metric:
@@ -117,7 +117,7 @@ class Classification(Task):
         return -outputs.log_softmax(1).gather(1, labels[:, None]).mean()
 
     def closeness(self, outputs: Array, original: Array) -> dict[str, float]:
-        wanted, given = (np.maximum(_probabilities(it.astype(np.float64)), 1e-300) for it in (original, outputs))
+        wanted, given = (np.maximum(probabilities(it.astype(np.float64)), 1e-300) for it in (original, outputs))
         return {
             "Agreement, %": 100 * float((outputs.argmax(1) == original.argmax(1)).mean()),
             "KL divergence, nats": float((wanted * np.log(wanted / given)).sum(1).mean()),

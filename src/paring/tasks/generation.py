@@ -47,6 +47,10 @@ class Generation(Task):
     def likeness(self) -> Metric:
         return Metric("perplexity", _perplexity, 5.0, relative=True)
 
+    def counted(self, outputs: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+        real = batch["attention_mask"][:, -outputs.shape[1] :] != 0
+        return outputs.flatten(0, 1) if real.all() else outputs[real]
+
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         return kl_divergence(student, teacher)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,12 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paring.errors import InputError
+from paring.tasks.outputs import Outputs
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Array = NDArray[Any]
 Scorer = Callable[[Array], float]  # row numbers to a score from 0 to 1, so that rows can be resampled
+
+# What a feed holds beside the model's inputs, if its task `reads_places`: each row's text (the second of a pair),
+# each token's characters in it (rows, length, 2), and the number of its word there, or -1.
+TEXTS, SPANS, WORDS = "_texts", "_spans", "_words"
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,18 @@ def mean_of(per_row: Array) -> Scorer:
     return lambda rows: float(per_row[rows].mean())
 
 
+def model_inputs(feed: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: array for name, array in feed.items() if name not in (TEXTS, SPANS, WORDS)}
+
+
+def objects(values: Iterable[Any]) -> Array:
+    return np.fromiter(values, object)
+
+
+def all_finite(digests: Array) -> bool:
+    return digests.dtype == object or bool(np.isfinite(digests).all())
+
+
 def kl_divergence(student: Tensor, teacher: Tensor) -> Tensor:
     """Between the distributions that these logits give, in nats for each row or token."""
     wanted = teacher.log_softmax(-1)
@@ -52,7 +69,11 @@ class Task(ABC):
     output_name: ClassVar[str] = "logits"
     empty_label_counts: ClassVar[bool] = False  # or else a row with an empty label is an unlabelled one
     has_label_loss: ClassVar[bool] = True
+    reads_places: ClassVar[bool] = False  # its answers are places in the text
+    usual_columns: ClassVar[tuple[str, ...]] = ()
+    usual_labels: ClassVar[tuple[str, ...]] = ()
     classes: tuple[str, ...] = ()
+    outputs: Outputs | None = None  # None for the logits alone
 
     @abstractmethod
     def predict(self, outputs: Array) -> Array:
@@ -77,6 +98,18 @@ class Task(ABC):
     @abstractmethod
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         """The training loss between two batches of outputs."""
+
+    def counted(self, outputs: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+        """The outputs that mean something: none of those for padding."""
+        return outputs
+
+    def as_given(self, outputs: Any) -> Any:
+        """An array or tensor of outputs, as the model's own forward would return it."""
+        return self.outputs.held(self.outputs.apart(outputs)) if self.outputs else outputs
+
+    def stitch(self, text: str, windows: Sequence[tuple[int, Any]]) -> Any:
+        """A text's digest from those of its windows, each with its first character, if the task `reads_places`."""
+        raise NotImplementedError
 
     def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The training loss against labels in the form of `read_labels`, if the task `has_label_loss`."""
@@ -109,6 +142,17 @@ class Task(ABC):
         """Outputs in the form of `read_labels`, which is also how a user's own metric gets them."""
         return self.predict(outputs)
 
+    def own_metric(self, function: Callable[[Any, Any], float], labelled: bool) -> Metric:
+        def scorer(outputs: Array, labels: Array) -> Scorer:
+            predictions = self.as_labels(outputs)
+            return lambda rows: float(function(labels[rows], predictions[rows]))
+
+        return _needing_labels(Metric(getattr(function, "__name__", "custom metric"), scorer), labelled)
+
+    def uses_labels(self, asked: str | Callable[[Any, Any], float] | None) -> bool:
+        """Whether that metric would look at labels, if there were any."""
+        return callable(asked) or (asked != self.likeness().name and bool(self.metrics()))
+
     def choose_metric(self, asked: str | Callable[[Any, Any], float] | None, labelled: bool) -> Metric:
         """The metric asked for, by name or as a function of (labels, predictions); or else the default."""
         if asked is None:
@@ -116,19 +160,15 @@ class Task(ABC):
         if asked == self.likeness().name:
             return self.likeness()
         if callable(asked):
-            function = asked
+            return self.own_metric(asked, labelled)
+        known = {metric.name: metric for metric in self.metrics()}
+        if asked.lower() not in known:
+            names = ", ".join([*known, self.likeness().name])
+            raise InputError(f"--metric for {self.name} must be one of {names}; got {asked!r}.")
+        return _needing_labels(known[asked.lower()], labelled)
 
-            def scorer(outputs: Array, labels: Array) -> Scorer:
-                predictions = self.as_labels(outputs)
-                return lambda rows: float(function(labels[rows], predictions[rows]))
 
-            metric = Metric(getattr(asked, "__name__", "custom metric"), scorer)
-        else:
-            known = {metric.name: metric for metric in self.metrics()}
-            if asked.lower() not in known:
-                names = ", ".join([*known, self.likeness().name])
-                raise InputError(f"--metric for {self.name} must be one of {names}; got {asked!r}.")
-            metric = known[asked.lower()]
-        if not labelled:
-            raise InputError(f"--metric {metric.name} needs labels, and the checked rows have none.")
-        return metric
+def _needing_labels(metric: Metric, labelled: bool) -> Metric:
+    if not labelled:
+        raise InputError(f"--metric {metric.name} needs labels, and the checked rows have none.")
+    return metric

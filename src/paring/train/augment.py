@@ -56,6 +56,13 @@ def jitter(images: Tensor, generator: np.random.Generator) -> Tensor:
     return torch.cat(list(map(changed, images)))
 
 
+def blend(batch: dict[str, Tensor], generator: np.random.Generator) -> dict[str, Tensor]:
+    """Each row of these arrays moved part of the way to another, mostly a short part."""
+    first = next(iter(batch.values()))
+    others, ways = generator.permutation(len(first)), torch.tensor(generator.beta(1, 3, len(first))).to(first)
+    return {name: it.lerp(it[others], ways.view(-1, *[1] * (it.ndim - 1))) for name, it in batch.items()}
+
+
 class TokenSwapper:
     """Swaps tokens for ones near them in the embedding table, which teaches words that the sample lacks."""
 

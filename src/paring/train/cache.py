@@ -1,7 +1,7 @@
 """The teacher's answers, kept so that it needn't be asked twice."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import safetensors.torch
 import torch
@@ -15,11 +15,12 @@ DISK_BYTES = 4_000_000_000
 
 @dataclass(frozen=True)
 class Lesson:
-    """A batch, the teacher's outputs for it, and its hidden states after some sublayers, by name."""
+    """A batch, the teacher's outputs for it, and its hints, by the path of their part."""
 
     inputs: Batch
     outputs: Tensor
     hints: dict[str, Tensor]
+    labels: dict[str, Tensor] = field(default_factory=dict)  # if any rows have them: those "rows", and their "values"
 
 
 class LessonCache:
@@ -38,6 +39,7 @@ class LessonCache:
     def add(self, lesson: Lesson) -> None:
         tensors = {f"inputs/{name}": value for name, value in lesson.inputs.items()}
         tensors |= {f"hints/{name}": value for name, value in lesson.hints.items()}
+        tensors |= {f"labels/{name}": value.clone() for name, value in lesson.labels.items()}
         blob = safetensors.torch.save({k: v.contiguous() for k, v in (tensors | {"outputs": lesson.outputs}).items()})
         if self._held_bytes + len(blob) <= MEMORY_BYTES:
             self._held.append(blob)
@@ -62,7 +64,7 @@ class LessonCache:
         def part(prefix: str) -> Batch:
             return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
-        return Lesson(part("inputs/"), tensors["outputs"], part("hints/"))
+        return Lesson(part("inputs/"), tensors["outputs"], part("hints/"), part("labels/"))
 
     def close(self) -> None:
         self._file.close()

@@ -13,6 +13,7 @@ from paring.errors import InputError, first_line
 from paring.graph.capture import Batch
 from paring.graph.network import Network
 from paring.runtime.session import Feed
+from paring.tasks.task import model_inputs
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for these settings
 
@@ -60,7 +61,7 @@ def working(threads: int | None) -> Iterator[None]:
 
 
 def to_batch(feed: Feed, device: torch.device | None = None) -> Batch:
-    return {name: torch.tensor(array, device=device) for name, array in feed.items()}
+    return {name: torch.tensor(array, device=device) for name, array in model_inputs(feed).items()}
 
 
 @torch.no_grad()

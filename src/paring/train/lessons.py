@@ -1,6 +1,8 @@
 """An endless stream of lessons: the user's rows, augmented rows, and both again from the cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count
 from typing import TypeGuard
 
 import numpy as np
@@ -11,9 +13,9 @@ from paring.data.rows import Rows
 from paring.graph.capture import Batch
 from paring.graph.network import Network
 from paring.runtime.encoders import Encoder
-from paring.runtime.encoding import TextEncoder
+from paring.runtime.encoding import ArrayEncoder, TextEncoder
 from paring.runtime.images import PIXELS, ImageEncoder
-from paring.train.augment import TokenSwapper, jitter, remix
+from paring.train.augment import TokenSwapper, blend, jitter, remix
 from paring.train.cache import Lesson, LessonCache
 from paring.train.devices import to_batch
 from paring.train.teacher import Teacher
@@ -23,6 +25,9 @@ _ROWS_AT_ONCE = 1024
 # A new lesson costs more than a step of a small student, so this share of steps repeats an old one.
 _REPEATED_SHARE = 0.5
 _AUGMENTED_SHARE = 0.6
+_MOST_CACHED_BYTES = 20_000_000  # a language model's logits are quicker to compute again
+
+Labeller = Callable[[Batch, NDArray[np.intp]], Batch]  # from a batch and its rows' numbers to a lesson's labels
 
 
 def numbered_batches(
@@ -74,24 +79,57 @@ def _augmented_batches(
 
 
 class Lessons(Iterator[Lesson]):
-    def __init__(self, teacher: Teacher, rows: Rows, encoder: Encoder, seed: int) -> None:
+    """With `rows_first`, nothing is augmented or repeated until every row has been seen."""
+
+    def __init__(
+        self,
+        teacher: Teacher,
+        rows: Rows,
+        encoder: Encoder,
+        seed: int,
+        *,
+        labeller: Labeller | None = None,
+        rows_first: bool = False,
+    ) -> None:
         self.teacher = teacher
         self.cache = LessonCache()
+        self.count = 0
+        self._rows, self._encoder, self._labeller = rows, encoder, labeller
         self._generator = np.random.default_rng(seed)
-        self._new = new_batches(rows, encoder, teacher.network, self._generator)
+        self._first = self._real() if rows_first else iter(())
+        self._new = self._mixed(rows_first)
 
     def __next__(self) -> Lesson:
-        batch = None
-        if self._generator.random() >= _REPEATED_SHARE * min(1.0, len(self.cache) / 200):
-            batch = next(self._new, None)
-        if batch is None:
+        self.count += 1
+        new = next(self._first, None)
+        if new is None and self._generator.random() < _REPEATED_SHARE * min(1.0, len(self.cache) / 200):
             return self._repeat()
-        lesson = self.teacher.lesson(batch)
-        self.cache.add(lesson)
+        batch, labels = new or next(self._new)
+        lesson = replace(self.teacher.lesson(batch), labels=labels)
+        if 0 < lesson.outputs.nbytes <= _MOST_CACHED_BYTES:
+            self.cache.add(lesson)
         return lesson
 
     def close(self) -> None:
         self.cache.close()
+
+    def _real(self) -> Iterator[tuple[Batch, Batch]]:
+        for batch, numbers in numbered_batches(self._rows, self._encoder, self._generator, self.teacher.device):
+            yield batch, self._labeller(batch, numbers) if self._labeller else {}
+
+    def _mixed(self, seen: bool) -> Iterator[tuple[Batch, Batch]]:
+        """Real rows come only once, unless their labels are needed or there is nothing else."""
+        rows, encoder, generator = self._rows, self._encoder, self._generator
+        augmented = None
+        if is_augmented(encoder):
+            augmented = _augmented_batches(rows, encoder, self.teacher.network, generator)
+        elif isinstance(encoder, ArrayEncoder) and all(it.highest is None for it in encoder.inputs.values()):
+            augmented = (blend(batch, generator) for _ in count() for batch, _ in self._real())
+        passes = count() if self._labeller or augmented is None else range(not seen)
+        real = (lesson for _ in passes for lesson in self._real())
+        while augmented is not None:
+            yield (generator.random() >= _AUGMENTED_SHARE and next(real, None)) or (next(augmented), {})
+        yield from real
 
     def _repeat(self) -> Lesson:
         # Later lessons have had fewer chances to be repeated, so they get more now.

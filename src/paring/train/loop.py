@@ -1,7 +1,7 @@
 """The one training loop."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from paring.train.devices import mixed_precision
 
 Progress = Callable[[str], None]
+AfterStep = Callable[[Mapping[Tensor, Mapping[str, Tensor]]], None]  # it gets Adam's state for each parameter
 _Model = TypeVar("_Model", bound=nn.Module)
 _Lesson = TypeVar("_Lesson")
 
@@ -18,12 +19,17 @@ _WARM_UP_STEPS = 10
 _AVERAGE_EVERY = 4
 
 
+def _now() -> float:
+    return time.monotonic()
+
+
 @dataclass(frozen=True)
 class Period:
-    """A stretch of time on the monotonic clock."""
+    """A stretch of time on the monotonic clock, or on another, such as a count of lessons."""
 
     start: float
     end: float
+    clock: Callable[[], float] = _now
 
     @classmethod
     def lasting(cls, seconds: float) -> "Period":
@@ -35,11 +41,20 @@ class Period:
         return self.end - self.start
 
     def left(self) -> float:
-        return self.end - time.monotonic()
+        return self.end - self.clock()
 
     def done(self) -> float:
         """The share that has passed, from 0 to 1."""
-        return min(1.0, (time.monotonic() - self.start) / max(self.length, 1e-9))
+        return min(1.0, (self.clock() - self.start) / max(self.length, 1e-9))
+
+    def between(self, one: float, other: float) -> "Period":
+        """From one share of it to another."""
+        return Period(self.start + one * self.length, self.start + other * self.length, self.clock)
+
+    def next(self, length: float) -> "Period":
+        """As much of it, from now on."""
+        now = self.clock()
+        return Period(now, min(self.end, now + length), self.clock)
 
 
 class Schedule(Protocol):
@@ -57,6 +72,7 @@ def train(
     progress: Progress,
     faster: Callable[[str], float] = lambda name: 1.0,
     epsilon: float = 1e-8,
+    after_step: AfterStep | None = None,
 ) -> dict[Tensor, Tensor]:
     """Train in place with Adam until the period or the lessons end, and return each trained parameter's momentum.
 
@@ -83,6 +99,8 @@ def train(
         if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
             optimizer.step()
         optimizer.zero_grad()
+        if after_step:
+            after_step(optimizer.state)
         if period.done() > 0.5 and steps % _AVERAGE_EVERY == 0:
             averaged += 1
             torch._foreach_lerp_(means, [parameter.detach() for parameter in parameters], 1 / averaged)

@@ -1,105 +1,94 @@
-"""The frozen original, and the loss that makes a student imitate it."""
+"""The original, and the loss that makes a student imitate it."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from paring.graph.capture import Batch
-from paring.graph.layers import Linear, Readout
+from paring.graph.layers import Product
 from paring.graph.network import Network
-from paring.graph.stack import Flow, Packing, Sublayer
 from paring.tasks.task import Task
 from paring.train.cache import Lesson
 from paring.train.devices import has_fast_bfloat16, mixed_precision
+from paring.train.hints import Hints, watch
 
-_HINTED_SUBLAYERS = 3
-# Hidden states are compared, and cached, along their main directions only.
-_HINT_RANK = 128
-_HINT_WEIGHT = 10.0
+Loss = Callable[[Tensor, Tensor], Tensor]
+_ANSWERS_FOR_THE_SPREAD = 256  # of a batch
 
 
-@contextmanager
-def watch(network: Network, names: list[str]) -> Iterator[dict[str, Flow]]:
-    """While this is open, the dict holds the latest output of each named sublayer."""
-    states: dict[str, Flow] = {}
+@dataclass(frozen=True)
+class Mix:
+    """Loss = alpha x task loss + (1 - alpha) x divergence + beta x hints. The two functions replace the task's own."""
 
-    def mark(layer: Sublayer, inputs: tuple[Tensor, Packing, bool], output: Tensor) -> None:
-        states[layer.name] = Flow(output, inputs[1])
-
-    with ExitStack() as markers:
-        for layer, _ in network.sublayers():
-            if layer.name in names:
-                markers.enter_context(layer.register_forward_hook(mark))
-        yield states
+    alpha: float = 0.0
+    beta: float = 1.0
+    online: bool = False  # the teacher learns from the labels too, in the same steps
+    label_loss: Loss | None = None
+    divergence: Loss | None = None
 
 
 class Teacher:
     """Gives lessons, and marks a student's answers to them. `sample` fixes the scale of each loss term."""
 
-    def __init__(self, original: Network, task: Task, sample: list[Batch]) -> None:
-        self.network = original.copy().requires_grad_(False)
+    def __init__(self, original: Network, task: Task, sample: list[Batch], mix: Mix | None = None) -> None:
+        self.mix = mix = mix or Mix()
+        self.network = original.copy().requires_grad_(mix.online)
         self.device = original.device
-        if has_fast_bfloat16(self.device):
-            for product in self.network.find(Linear).values():
+        if has_fast_bfloat16(self.device) and not mix.online:
+            for product in self.network.find(Product).values():
                 product.bfloat16()
-        self._task = task
-        layers = [(layer.name, narrow) for layer, narrow in original.sublayers()]
-        spaced = {len(layers) * (step + 1) // _HINTED_SUBLAYERS - 1 for step in range(_HINTED_SUBLAYERS)}
-        self._narrow = dict(layers[index] for index in sorted(spaced) if index >= 0)
+        self._task, self._sample = task, sample
+        self._divergence, self._label_loss = mix.divergence or task.divergence, mix.label_loss or task.label_loss
+        self._hints: Hints | None = None
         start = time.monotonic()
-        outputs, states = zip(*map(self._run, sample), strict=True)
+        with torch.no_grad():
+            answers = [task.counted(self._answer(it).outputs, it)[:_ANSWERS_FOR_THE_SPREAD].clone() for it in sample]
         self.seconds_per_batch = (time.monotonic() - start) / len(sample)
-        self._readouts = {name: _main_directions(torch.cat([s[name] for s in states])) for name in self._narrow}
-        answers = torch.cat(outputs)
-        self._spread = float(task.divergence(answers.mean(0).expand_as(answers), answers)) + 1e-9
+        answers = [torch.cat(answers)] if len({it.shape[1:] for it in answers}) == 1 else answers
+        spreads = [float(self._divergence(it.mean(0).expand_as(it), it)) for it in answers]
+        self._spread = abs(sum(spreads)) / len(spreads) + 1e-9
 
     def enrol(self, student: Network) -> None:
-        """Give a copy of the original the readouts by which its hidden states are compared."""
-        for layer, _ in student.sublayers():
-            if readout := self._readouts.get(layer.name):
-                layer.readout = Readout(readout.weight, readout.bias)
+        """Choose what this student copies besides the outputs. It must come before the lessons that it trains on."""
+        self._hints = Hints(self.network, student, self._sample) if self.mix.beta else None
 
     @torch.no_grad()
     def lesson(self, batch: Batch) -> Lesson:
-        outputs, states = self._run(batch)
-        with mixed_precision(self.device):
-            return Lesson(batch, outputs, {name: self._readouts[name](state) for name, state in states.items()})
+        """A teacher that is still learning answers only when the lesson is marked."""
+        return Lesson(batch, torch.empty(0), {}) if self.mix.online else self._answer(batch)
 
     def loss(self, student: Network, lesson: Lesson) -> Tensor:
-        """The outputs' divergence, plus the hidden states' squared error. Each is 1 for a blind guess."""
-        with watch(student, list(self._narrow)) as states:
-            outputs = student(**lesson.inputs)
-        loss = self.divergence(outputs.float(), lesson.outputs)
-        for layer, narrow in student.sublayers():
-            if layer.readout:
-                state, hint = states[layer.name], lesson.hints[layer.name]
-                if narrow and not self._narrow[layer.name]:  # the student has lost its later attention
-                    hint = state.packing.first(hint)
-                error = layer.readout(state.values)[: len(hint)].float() - hint
-                loss = loss + _HINT_WEIGHT / len(states) * error.square().mean()
-        return loss
+        """The divergence and the hints' error are each 1 for a blind guess."""
+        own: Tensor | float = 0.0
+        if self.mix.online:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and bool(lesson.labels)):
+                answer = self._answer(lesson.inputs)
+            own = self._task_loss(answer.outputs, lesson) if lesson.labels else 0.0
+            lesson = replace(lesson, outputs=answer.outputs.detach(), hints=answer.hints)
+        with watch(student, self._hints.student_paths if self._hints else []) as states:
+            outputs = student(**lesson.inputs).float()
+        loss = self.divergence(outputs, lesson)
+        if lesson.labels and self.mix.alpha:
+            loss = (1 - self.mix.alpha) * loss + self.mix.alpha * self._task_loss(outputs, lesson)
+        if self._hints:
+            loss = loss + self.mix.beta * self._hints.loss(student, states, lesson.hints)
+        return loss + own
 
-    def divergence(self, outputs: Tensor, wanted: Tensor) -> Tensor:
-        return self._task.divergence(outputs, wanted) / self._spread
+    def counted(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self._task.counted(outputs, batch)
 
-    @torch.no_grad()
-    def _run(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        with watch(self.network, list(self._narrow)) as states, mixed_precision(self.device):
-            outputs = self.network(**batch).float()
-        return outputs, {name: state.values[: state.packing.count] for name, state in states.items()}
+    def divergence(self, outputs: Tensor, lesson: Lesson) -> Tensor:
+        return self._divergence(*(self.counted(it, lesson.inputs) for it in (outputs, lesson.outputs))) / self._spread
 
+    def _task_loss(self, outputs: Tensor, lesson: Lesson) -> Tensor:
+        return self._label_loss(outputs[lesson.labels["rows"]], lesson.labels["values"]) / self._spread
 
-def _main_directions(states: Tensor) -> Readout:
-    """A projection of these states whose outputs are centred, with a mean variance of 1."""
-    states = states.float()
-    mean, spread = states.mean(0), states.std(0, correction=0)
-    # Standardised first, or a few huge channels would be all that counts.
-    spread = spread.clamp(min=float(spread.median()) + 1e-6)
-    standard = (states - mean) / spread
-    variances, directions = torch.linalg.eigh((standard.T @ standard).cpu() / len(states))
-    directions = directions[:, -_HINT_RANK:] / variances[-_HINT_RANK:].mean().clamp(min=1e-6).sqrt()
-    weight = directions.T.to(states.device) / spread
-    return Readout(weight, -weight @ mean)
+    def _answer(self, batch: Batch) -> Lesson:
+        with watch(self.network, self._hints.teacher_paths if self._hints else []) as states:
+            with mixed_precision(self.device):
+                outputs = self.network(**batch).float()
+            with torch.no_grad(), mixed_precision(self.device):
+                return Lesson(batch, outputs, self._hints.wanted(states) if self._hints else {})

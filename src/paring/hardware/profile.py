@@ -1,0 +1,79 @@
+"""Timing this machine's kernels in ONNX Runtime, over a range of sizes."""
+
+import math
+import tempfile
+from collections.abc import Collection, Iterator
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from paring.export.builder import OPSETS, RUNTIME_DOMAIN, Builder
+from paring.hardware.table import KINDS, Kind, LatencyTable, Timing, Work
+from paring.options import Options
+from paring.report.measurements import describe_machine
+from paring.runtime.session import Feed, Session
+from paring.runtime.timing import time_in_turns
+
+_COPIES = 4  # in a row, so that a kernel stands out from the call and from changes of layout
+_MOST_MULTIPLICATIONS = 2e8
+_SECONDS_EACH = 0.15
+_SCALE, _ZERO = np.float32(0.05), np.uint8(0)
+
+
+def profile(*, serve_threads: int | None = Options.serve_threads) -> LatencyTable:
+    """This machine's latency table, for `target=` on another. It takes about 15 seconds, and imports no torch."""
+    Options(serve_threads=serve_threads)
+    return measure(KINDS, (False, True), serve_threads, _SECONDS_EACH)
+
+
+def measure(kinds: Collection[Kind], integers: Collection[bool], threads: int | None, seconds: float) -> LatencyTable:
+    """`seconds` are for each size of each kernel."""
+    timings = []
+    with tempfile.TemporaryDirectory(prefix="paring-") as folder:
+        for work in (work for kernel in product(kinds, integers) for work in _sizes(*kernel)):
+            model, feed = _chain(work)
+            ir.save(model, file := Path(folder) / "kernel.onnx")
+            speed = time_in_turns({work: Session(file, threads)}, [feed], seconds, turn=3)[work]
+            timings.append(Timing(work, speed.median_ms / _COPIES))
+    return LatencyTable(describe_machine(threads), timings)
+
+
+def _sizes(kind: Kind, integer: bool) -> Iterator[Work]:
+    if kind == "matrix":
+        sizes = product((1, 16, 64, 512), (64, 256, 768), [1])
+    else:
+        sizes = product((4**2, 14**2, 48**2), (16, 64, 256), [9] if kind == "depthwise" else [1, 9])
+    for places, width, taps in sizes:
+        work = Work(kind, integer, places, 1 if kind == "depthwise" else width, width, taps)
+        if work.amounts()[1] <= _MOST_MULTIPLICATIONS:
+            yield work
+
+
+def _chain(work: Work) -> tuple[ir.Model, Feed]:
+    width, side, reach = int(work.outputs), math.isqrt(work.places), math.isqrt(work.taps)
+    shape = [1, work.places, width] if work.kind == "matrix" else [1, width, side, side]
+    values = ir.val("values", ir.DataType.FLOAT, shape)
+    graph = ir.Graph([values], [], nodes=[], opset_imports=OPSETS, name="kernel")
+    build, generator = Builder(graph, "kernel"), np.random.default_rng(0)
+    window = {"pads": [reach // 2] * 4, "group": width // int(work.inputs)}
+    for _ in range(_COPIES):
+        sizes = (width, width) if work.kind == "matrix" else (width, int(work.inputs), reach, reach)
+        steps = generator.integers(-63, 64, sizes, np.int8)
+        weight = (steps / (36 * (work.inputs * work.taps) ** 0.5)).astype(np.float32)
+        if not work.integer:
+            values = (
+                build.op("MatMul", values, weight)
+                if work.kind == "matrix"
+                else build.op("Conv", values, weight, **window)
+            )
+        elif work.kind == "matrix":
+            codes = build.op("QuantizeLinear", values, _SCALE, _ZERO)
+            values = build.op("MatMulIntegerToFloat", codes, steps, _SCALE, _SCALE, _ZERO, domain=RUNTIME_DOMAIN)
+        else:
+            codes = values if values.producer() else build.op("QuantizeLinear", values, _SCALE, _ZERO)
+            values = build.op("QLinearConv", codes, _SCALE, _ZERO, steps, _SCALE, np.int8(0), _SCALE, _ZERO, **window)
+    values.dtype = ir.DataType.UINT8 if work.integer and work.kind != "matrix" else ir.DataType.FLOAT
+    graph.outputs.append(values)
+    return ir.Model(graph, ir_version=10), {"values": generator.random(shape, np.float32)}

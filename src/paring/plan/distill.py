@@ -1,0 +1,105 @@
+"""`distill`: a student of the size that was asked for, made in one pass, and a report on how it came out."""
+
+import tempfile
+import time as clock
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from paring.options import DistillOptions
+from paring.plan.checking import make_report
+from paring.plan.distilling import Distiller
+from paring.plan.job import prepare
+from paring.plan.result import Result
+from paring.plan.start import start
+from paring.plan.student import student_job
+from paring.source.opening import Model
+from paring.train.devices import choose_device, working
+from paring.train.loop import Period, Progress
+
+_REFERENCE_SHARE = 0.03  # of the time, for the original's answers on the checked rows
+_MOST_REFERENCE_SECONDS, _MOST_TIMING_SECONDS = 60.0, 4.0
+
+
+def distill(
+    model: Model,
+    data: Any,
+    eval_data: Any = None,
+    *,
+    keep: float | None = DistillOptions.keep,
+    sparsity: float | str | None = DistillOptions.sparsity,
+    student: Model | None = DistillOptions.student,
+    online: bool = DistillOptions.online,
+    fine_tune: str | float | None = DistillOptions.fine_tune,
+    alpha: float | None = DistillOptions.alpha,
+    beta: float = DistillOptions.beta,
+    loss: Callable[[Any, Any], Any] | None = DistillOptions.loss,
+    divergence: Callable[[Any, Any], Any] | None = DistillOptions.divergence,
+    parameters: int | None = DistillOptions.parameters,
+    size: float | None = DistillOptions.size,
+    memory: float | None = DistillOptions.memory,
+    latency: float | None = DistillOptions.latency,
+    speedup: float | None = DistillOptions.speedup,
+    target: str | Path | None = DistillOptions.target,
+    max_drop: float | None = DistillOptions.max_drop,
+    metric: str | Callable[[Any, Any], float] | None = DistillOptions.metric,
+    batch_size: int = DistillOptions.batch_size,
+    serve_threads: int | None = DistillOptions.serve_threads,
+    max_length: int | None = DistillOptions.max_length,
+    time: str | float | None = DistillOptions.time,
+    threads: int | None = DistillOptions.threads,
+    device: str | None = DistillOptions.device,
+    seed: int = DistillOptions.seed,
+    task: str | None = DistillOptions.task,
+    text_column: str | Sequence[str] | None = DistillOptions.text_column,
+    label_column: str | None = DistillOptions.label_column,
+    tokenizer: Any = None,
+    image_processor: Any = None,
+    progress: Progress | None = None,
+) -> Result:
+    """Distil `model` into a student while pruning that, in one epoch or in `time`.
+
+    Neither model is changed. `loss(outputs, labels)` and `divergence(outputs, teacher's outputs)` replace the
+    task's own. `tokenizer` and `image_processor` are for a module that has none of its own, and `progress` is
+    called with a line about what is going on. The other options are those of `paring distill`.
+    """
+    options = DistillOptions.among(locals())
+    period = Period.lasting(options.seconds)
+    return run(model, data, eval_data, options, period, progress or (lambda _: None), tokenizer, image_processor)
+
+
+def run(
+    model: Model,
+    data: Any,
+    eval_data: Any,
+    options: DistillOptions,
+    period: Period,
+    progress: Progress,
+    tokenizer: Any = None,
+    image_processor: Any = None,
+) -> Result:
+    device = choose_device(options.device)
+    progress("Reading the data and the model")
+    job = prepare(model, data, eval_data, options, tokenizer, image_processor)
+    own = None if options.student is None else student_job(job, options)
+    with tempfile.TemporaryDirectory(prefix="paring-") as folder:
+        with working(options.threads):
+            reference_seconds = min(_MOST_REFERENCE_SECONDS, options.seconds * _REFERENCE_SHARE)
+            original, checker = start(job, Path(folder), reference_seconds, progress)
+            timing_seconds = min(_MOST_TIMING_SECONDS, options.seconds * 0.025)
+            end = period.end - checker.seconds_needed(timing_seconds) - original.seconds
+            distiller = Distiller(job, own, options, original, device, Path(folder), progress)
+            student = distiller.candidate(Period(clock.monotonic(), end))
+        progress("Checking the exported file")
+        student = replace(student, encoder=own.encoder if own else None)
+        missed = checker.quality(student).verdict == "missed" and options.max_drop is not None
+        checker.fastest([student], timing_seconds)
+        report = replace(
+            make_report(job, checker, [student], student, distiller.notes, period, distiller.uncut),
+            method="distill",
+            unmet=distiller.unmet
+            or (f"--max-drop {options.max_drop:g} isn't met. Keep more, or allow more time." if missed else None),
+        )
+        progress("Writing the output")
+        return Result(own or job, student, report)

@@ -1,0 +1,179 @@
+"""Taking a job through one pass of distilling and pruning, and exporting the student."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import count, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from paring.distillation.folding import fold_entries
+from paring.distillation.rates import PRETRAINED_RATE, rate_for
+from paring.distillation.run import distill, distill_whole
+from paring.distillation.sparse import sparse_weights
+from paring.errors import InputError
+from paring.graph.layers import Table
+from paring.graph.network import Network
+from paring.options import DistillOptions, seconds_of
+from paring.plan import describe
+from paring.plan.budgets import Plan, budgets_of
+from paring.plan.checking import Candidate
+from paring.plan.job import Job
+from paring.plan.labelled import fine_tuned, labeller_of
+from paring.plan.original import Original, captured
+from paring.plan.pricing import Latency
+from paring.quantization.tables import ties
+from paring.runtime.manifest import MODEL_FILE
+from paring.train.lessons import BATCH_TOKENS, Lessons, shuffled_batches
+from paring.train.loop import Period, Progress
+from paring.train.teacher import Loss, Mix, Teacher
+
+_SAMPLE_ROWS, _SAMPLE_BATCHES = 256, 6
+_USUAL_ALPHA = 0.1
+# An epoch of few rows is too short to learn in, so it is filled up, as far as about two minutes allow.
+_FEWEST_LESSONS, _FILLING_SECONDS = 400, 120
+_PASSES_IN_A_STEP = 3
+
+
+class Distiller:
+    """`own` is the job of a student that isn't cut out of the teacher."""
+
+    def __init__(
+        self,
+        job: Job,
+        own: Job | None,
+        options: DistillOptions,
+        original: Original,
+        device: torch.device,
+        folder: Path,
+        progress: Progress,
+    ) -> None:
+        self._job, self._own, self._options, self._original, self._progress = job, own, options, original, progress
+        self._folders: Iterator[Path] = (folder / f"candidate-{number}" for number in count())
+        self._float, self._exporter = original.network.to(device), original.exporter
+        generator = np.random.default_rng(options.seed)
+        rows = job.train.take(generator.permutation(len(job.train))[:_SAMPLE_ROWS])
+        self._sample = list(islice(shuffled_batches(rows, job.encoder, generator, device), _SAMPLE_BATCHES))
+        self.uncut = self._float  # what the student started as
+        if own:
+            progress("Capturing the student")
+            network, self._exporter = captured(own.source, own.task, own.encoder, own.train)[:2]
+            self.uncut = network.to(device)
+        self.notes: list[str] = []
+        self.unmet: str | None = None
+
+    def candidate(self, period: Period) -> Candidate:
+        """`period` has no end if the run is one epoch."""
+        job, options, steps = self._job, self._options, []
+        student = self._student(self.uncut)
+        plan, latency = self._plan(student)
+        if options.fine_tune:
+            seconds = seconds_of(options.fine_tune, "--fine-tune")
+            self._float, step = fine_tuned(job, self._float, self._label_loss(), seconds, self._progress)
+            steps.append(step)
+            student.body = student.body if self._own else self._student(self._float).body
+        labeller = labeller_of(job, job.train) if job.trains_on_labels else None
+        teacher = Teacher(self._float, job.task, self._sample, self._mix(bool(labeller)))
+        teacher.enrol(student)
+        by_epoch = options.time is None
+        with closing(
+            Lessons(teacher, job.train, job.encoder, options.seed, labeller=labeller, rows_first=by_epoch)
+        ) as lessons:
+            rate = rate_for(student) if self._own else PRETRAINED_RATE
+            self._train(student, lessons, plan, period, rate)
+        self._progress("Exporting the student")
+        network = self._finished(student)
+        file = self._exporter.write(network, next(self._folders) / MODEL_FILE)
+        self.unmet = plan.unmet(network, file) if plan else None
+        if job.target and latency:
+            self.notes.append(describe.on_target(job.target, latency.slowdown(network)))
+        steps += describe.distilling(teacher.mix, self._own.source.origin.name if self._own else None, lessons.count)
+        steps += describe.steps(self.uncut, network, retrained=False)
+        return Candidate("student", network, file, [*steps, describe.parameters(self._float, network)])
+
+    def _student(self, start: Network) -> Network:
+        student = start.copy().requires_grad_()
+        tied = ties(student)
+        for path in tied.values():  # the table isn't trained, and the two must stay equal
+            student.get_submodule(path).requires_grad_(False)
+        for path, table in student.find(Table).items() if self._own else ():
+            if path not in tied:
+                table.thaw()
+        for embeddings in student.embeddings().values():
+            embeddings.variances.requires_grad_(False)
+        if (sparsity := self._options.pattern) and not sparse_weights(student, sparsity):
+            raise InputError(
+                f"--sparsity {self._options.sparsity} finds no matrix product or convolution that it fits."
+            )
+        return student
+
+    def _plan(self, student: Network) -> tuple[Plan | None, Latency | None]:
+        if not self._options.cuts:
+            return None, None
+        if not student.bundles() and not any(student.sublayers()):
+            raise InputError(
+                "Nothing can be cut out of the model: it has no heads, neurons or channels that are free to go. "
+                "Use --sparsity, or give a --student."
+            )
+        self._progress("Measuring what each part costs")
+        job = self._own or self._job
+        latency = Latency(student, job, next(self._folders), integer=False)
+        stock = Latency(self._float, self._job, next(self._folders), integer=False) if self._own else latency
+        budgets = budgets_of(job, self._options, self._original, latency, stock, self._job.encoder)
+        file = next(self._folders) / MODEL_FILE
+        return Plan(student, budgets, latency, lambda it: self._exporter.write(self._finished(it), file)), latency
+
+    def _train(self, student: Network, lessons: Lessons, plan: Plan | None, period: Period, rate: float) -> None:
+        job, each, progress = self._job, lessons.teacher.seconds_per_batch, self._progress
+        if math.isfinite(period.end):
+            period, batches = Period(time.monotonic(), period.end), period.left() / each
+        else:
+            epoch = math.ceil(job.encoder(job.train).lengths.sum() / BATCH_TOKENS)
+            length = max(epoch, min(_FEWEST_LESSONS, _FILLING_SECONDS / (_PASSES_IN_A_STEP * each)))
+            period = Period(lessons.count, lessons.count + length, lambda: lessons.count)
+            batches = _PASSES_IN_A_STEP * length
+
+            def progress(line: str) -> None:
+                self._progress(f"{period.done():.0%} of the epoch. {line}")
+
+        if plan is None:
+            distill_whole(student, lessons, sparsity=self._options.pattern, period=period, progress=progress, rate=rate)
+            return
+        stages = distill(
+            student,
+            lessons,
+            pricing=plan,
+            guide=plan,
+            period=period,
+            batches=batches,
+            stages=1,
+            seed=job.options.seed,
+            progress=progress,
+            rate=rate,
+        )
+        list(stages)
+
+    def _finished(self, student: Network) -> Network:
+        network = student.copy(sharing=student)
+        for layer, _ in network.sublayers():
+            layer.readout = None
+        for path, table in network.find(Table).items():
+            network.set_submodule(path, Table(table.weight))
+        fold_entries(network, self._sample)
+        return network
+
+    def _label_loss(self) -> Loss:
+        loss, task = self._options.loss, self._job.task
+        return (lambda outputs, labels: loss(task.as_given(outputs), labels)) if loss else task.label_loss
+
+    def _mix(self, labelled: bool) -> Mix:
+        options, task = self._options, self._job.task
+        usual = _USUAL_ALPHA if labelled else 0.0
+        mix = Mix(usual if options.alpha is None else options.alpha, options.beta, options.online, self._label_loss())
+        if own := options.divergence:
+            return replace(mix, divergence=lambda given, wanted: own(task.as_given(given), task.as_given(wanted)))
+        return mix

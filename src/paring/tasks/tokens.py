@@ -1,0 +1,131 @@
+"""A class for each word, such as the tags of named entities."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paring.errors import InputError
+from paring.tasks.classification import class_numbers, probabilities
+from paring.tasks.task import SPANS, TEXTS, WORDS, Array, Metric, Scorer, Task, kl_divergence, objects
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_TEMPERATURE = 2.0
+_TAG = re.compile(r"(?:([BIESUL])[-_])?(.+)")
+_Entity = tuple[int, int, str]  # its first and last word, and its kind
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """A text's words, as its tokenizer sees them. A word has the tag of its first token."""
+
+    text: str
+    spans: Array  # (words, 2), in characters
+    tags: Array
+    scores: Array
+
+
+def entities(tags: Iterable[str]) -> list[_Entity]:
+    """From tags in any of the usual schemes. Without prefixes, each word stands alone."""
+    found: list[_Entity] = []
+    is_open = False
+    for place, tag in enumerate(tags):
+        prefix, kind = _TAG.fullmatch(tag).groups()  # type: ignore[union-attr]
+        if is_open and prefix in ("I", "E", "L") and found[-1][2] == kind:
+            found[-1] = found[-1][0], place, kind
+        elif tag != "O":
+            found.append((place, place, kind))
+        is_open = prefix in ("B", "I")
+    return found
+
+
+def _f1(given: list[list[_Entity]], wanted: list[list[_Entity]]) -> Scorer:
+    counts = np.array([(2 * len({*a} & {*b}), len(a) + len(b)) for a, b in zip(given, wanted, strict=True)])
+    return lambda rows: float(counts[rows, 0].sum() / total) if (total := counts[rows, 1].sum()) else 1.0
+
+
+class Tokens(Task):
+    name = "tokens"
+    has_label_loss = False
+    reads_places = True
+    usual_columns = ("tokens",)
+    usual_labels = ("ner_tags", "tags")
+
+    def counted(self, outputs: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+        return outputs[batch["attention_mask"] != 0]
+
+    def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
+        return kl_divergence(student / _TEMPERATURE, teacher / _TEMPERATURE)
+
+    def digest(self, outputs: Array, feed: Mapping[str, Array]) -> Array:
+        def tagged(text: str, logits: Array, spans: Array, words: Array) -> Tagged:
+            real = np.flatnonzero(words >= 0)
+            firsts, lasts = (real[np.diff(words[real], **{side: -1}) != 0] for side in ("prepend", "append"))
+            chances = probabilities(logits[firsts])
+            return Tagged(text, np.stack([spans[firsts, 0], spans[lasts, 1]], 1), chances.argmax(1), chances.max(1))
+
+        return objects(map(tagged, feed[TEXTS], outputs, feed[SPANS], feed[WORDS]))
+
+    def stitch(self, text: str, windows: Sequence[tuple[int, Tagged]]) -> Tagged:
+        """Each word takes its tag from the window in which it is farthest from an edge."""
+        middles = [(start + len(it.text) + following) / 2 for (start, it), (following, _) in pairwise(windows)]
+        parts = []
+        for (start, it), (low, high) in zip(windows, pairwise([0, *middles, np.inf]), strict=True):
+            own = (low <= it.spans[:, 0] + start) & (it.spans[:, 0] + start < high)
+            parts.append((it.spans[own] + start, it.tags[own], it.scores[own]))
+        return Tagged(text, *map(np.concatenate, zip(*parts, strict=True)))
+
+    def _entities(self, tags: Iterable[int]) -> list[_Entity]:
+        return entities(self.classes[tag] if tag >= 0 else "O" for tag in tags)
+
+    def predict(self, outputs: Array) -> Array:
+        def described(row: Tagged, first: int, last: int, kind: str) -> dict[str, Any]:
+            start, end, score = int(row.spans[first, 0]), int(row.spans[last, 1]), row.scores[first : last + 1].mean()
+            start = end - len(row.text[start:end].lstrip())
+            return {"text": row.text[start:end], "label": kind, "start": start, "end": end, "score": float(score)}
+
+        return objects([described(row, *entity) for entity in self._entities(row.tags)] for row in outputs)
+
+    def columns(self, outputs: Array) -> dict[str, Array]:
+        return {"entities": objects(json.dumps(row, ensure_ascii=False) for row in self.predict(outputs))}
+
+    def as_labels(self, outputs: Array) -> Array:
+        """A tag for each run of characters between spaces, as labelled data has them; -1 past the model's length."""
+
+        def by_space(row: Tagged) -> list[int]:
+            ends = np.searchsorted(row.spans[:, 1], [word.start() for word in re.finditer(r"\S+", row.text)], "right")
+            return np.append(row.tags, -1)[ends].tolist()
+
+        return objects(map(by_space, outputs))
+
+    def read_labels(self, labels: Array, origin: str) -> Array:
+        rows = [label.split() if isinstance(label, str) else list(np.atleast_1d(label)) for label in labels]
+        numbers = iter(class_numbers([tag for row in rows for tag in row], self.classes, origin))
+        return objects([next(numbers) for _ in row] for row in rows)
+
+    def metrics(self) -> list[Metric]:
+        def entity_f1(outputs: Array, labels: Array) -> Scorer:
+            given = self.as_labels(outputs)
+            for row, tags, wanted in zip(outputs, given, labels, strict=True):
+                if len(tags) != len(wanted):
+                    raise InputError(
+                        f"Each word between spaces needs one tag; {row.text[:40]!r} has {len(tags)} words "
+                        f"and {len(wanted)} tags."
+                    )
+            return _f1(*(list(map(self._entities, side)) for side in (given, labels)))
+
+        return [Metric("entity-f1", entity_f1)]
+
+    def likeness(self) -> Metric:
+        def agreement(*both: Array) -> Scorer:
+            return _f1(*([self._entities(row.tags) for row in side] for side in both))
+
+        return Metric("entity-agreement", agreement, 3.0)

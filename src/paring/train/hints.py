@@ -1,0 +1,208 @@
+"""What a student copies besides the teacher's outputs: hidden states, and maps of where it looks."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from paring.graph.capture import Batch
+from paring.graph.layers import Convolution, Readout, Sum
+from paring.graph.network import Network
+from paring.graph.stack import Flow, Sublayer
+from paring.train.devices import mixed_precision
+
+_HINTED_PLACES = 3
+# Hidden states are compared, and cached, along their main directions only.
+_RANK = 128
+_STATE_WEIGHT, _MAP_WEIGHT = 10.0, 1.0
+_FEWEST_MAP_PLACES = 9
+_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
+
+State = Tensor | Flow  # a feature map (rows, channels, *sizes), or a sublayer's stream
+
+
+@contextmanager
+def watch(network: Network, paths: list[str]) -> Iterator[dict[str, State]]:
+    """While this is open, the dict holds the latest output of each of these parts, in the order in which they ran."""
+    states: dict[str, State] = {}
+
+    def mark(path: str, part: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> None:
+        states[path] = Flow(output, inputs[1]) if isinstance(part, Sublayer) else output
+
+    with ExitStack() as markers:
+        for path in paths:
+            markers.enter_context(network.get_submodule(path).register_forward_hook(partial(mark, path)))
+        yield states
+
+
+def attention_map(state: State, sizes: tuple[int, ...]) -> Tensor:
+    """(rows, places): each place's mean squared feature, interpolated to `sizes`, with a length of 1."""
+    if isinstance(state, Flow):  # an image's patches, after any tokens that aren't
+        energy = state.packing.pad(state.values.float().square().mean(1))
+        side = math.isqrt(energy.shape[1])
+        energy = energy[:, -side * side :].unflatten(1, (1, side, side))
+    else:
+        energy = torch.linalg.vector_norm(state, dim=1, keepdim=True).float().square()
+    if energy.shape[2:] != sizes:
+        shrinks = energy.shape[2] > sizes[0]
+        energy = functional.interpolate(energy, sizes, mode="area" if shrinks else _MODES[energy.ndim])
+    return functional.normalize(energy.flatten(1))
+
+
+@dataclass(frozen=True)
+class _Match:
+    student: str
+    teacher: str
+    sizes: tuple[int, ...] = ()  # of the maps; none where hidden states are compared
+    spread: float = 1.0  # the error of a blind guess
+
+
+class Hints:
+    """Matches a few of a student's layers with the teacher's, by depth and by the size of their maps.
+
+    The student's matched sublayers get readouts, by which their states are compared.
+    """
+
+    @torch.no_grad()
+    def __init__(self, teacher: Network, student: Network, sample: list[Batch]) -> None:
+        self._readouts: dict[str, Readout] = {}
+        self._matches: list[_Match] = []
+        theirs, ours = _states(teacher, sample), _states(student, sample)
+        layers = [[path for path in states[0] if isinstance(states[0][path], Flow)] for states in (theirs, ours)]
+        if all(layers) and _count(theirs[0][layers[0][0]]) == _count(ours[0][layers[1][0]]):
+            for step in range(1, _HINTED_PLACES + 1):
+                wanted, given = (paths[max(0, len(paths) * step // _HINTED_PLACES - 1)] for paths in layers)
+                if wanted not in self._readouts and given not in self.student_paths:
+                    self._match_states(student, _Match(given, wanted), theirs, ours)
+        elif any(value.ndim > 2 for value in sample[0].values()):
+            self._match_maps(theirs, ours)
+
+    @property
+    def teacher_paths(self) -> list[str]:
+        return [match.teacher for match in self._matches]
+
+    @property
+    def student_paths(self) -> list[str]:
+        return list(dict.fromkeys(match.student for match in self._matches))
+
+    def wanted(self, states: Mapping[str, State]) -> dict[str, Tensor]:
+        """What a lesson keeps of the teacher's states."""
+        return {
+            it.teacher: attention_map(states[it.teacher], it.sizes)
+            if it.sizes
+            else self._readouts[it.teacher](_real(states[it.teacher]))
+            for it in self._matches
+        }
+
+    def loss(self, student: Network, states: Mapping[str, State], wanted: Mapping[str, Tensor]) -> Tensor | float:
+        total: Tensor | float = 0.0
+        for match in self._matches:
+            state, hint, layer = states[match.student], wanted[match.teacher], student.get_submodule(match.student)
+            if match.sizes:
+                error = (attention_map(state, match.sizes) - hint).square().sum(1).mean()
+                total = total + _MAP_WEIGHT / match.spread * error
+            elif isinstance(layer, Sublayer) and layer.readout and isinstance(state, Flow):
+                values, hint = _alike(state, hint)
+                total = total + _STATE_WEIGHT * (layer.readout(values).float() - hint).square().mean()
+        return total / max(1, len(self._matches))
+
+    def _match_states(
+        self, student: Network, match: _Match, theirs: list[dict[str, State]], ours: list[dict[str, State]]
+    ) -> None:
+        readout = _main_directions(torch.cat([_real(states[match.teacher]) for states in theirs]))
+        pairs = [
+            _alike(given[match.student], readout(_real(wanted[match.teacher]).float()))
+            for wanted, given in zip(theirs, ours, strict=True)
+        ]
+        values, hints = (torch.cat(side).float() for side in zip(*pairs, strict=True))
+        layer = student.get_submodule(match.student)
+        assert isinstance(layer, Sublayer)
+        same = values.shape[1] == readout.weight.shape[1] and float((readout(values) - hints).square().mean()) < 0.05
+        layer.readout = Readout(readout.weight, readout.bias) if same else _least_squares(values, hints)
+        self._readouts[match.teacher] = readout
+        self._matches.append(match)
+
+    def _match_maps(self, theirs: list[dict[str, State]], ours: list[dict[str, State]]) -> None:
+        wanted, given = _maps(theirs[0]), _maps(ours[0])
+        for place, (path, sizes) in enumerate(wanted.items(), 1):
+            distances = {
+                other: abs(math.log(math.prod(sizes) / math.prod(its))) + abs(place / len(wanted) - index / len(given))
+                for index, (other, its) in enumerate(given.items(), 1)
+                if len(its) == len(sizes)
+            }
+            if distances and place > len(wanted) - _HINTED_PLACES:
+                nearest = min(distances, key=distances.__getitem__)
+                common = min(sizes, given[nearest])
+                maps = torch.cat([attention_map(states[path], common) for states in theirs])
+                self._matches.append(_Match(nearest, path, common, float(maps.var(0, correction=0).sum()) + 1e-4))
+
+
+def _states(network: Network, sample: list[Batch]) -> list[dict[str, State]]:
+    """The outputs of the sublayers, and of the last convolution or sum that gives each size of map."""
+    paths = [path for kind in (Convolution, Sum, Sublayer) for path in network.find(kind)]
+    found = []
+    for batch in sample if paths else ():
+        with watch(network, paths) as states, mixed_precision(network.device):
+            network(**batch)
+        paths = list({it.shape[2:] if isinstance(it, Tensor) else path: path for path, it in states.items()}.values())
+        found.append({path: state for path, state in states.items() if path in paths})
+    return found or [{}]
+
+
+def _maps(states: Mapping[str, State]) -> dict[str, tuple[int, ...]]:
+    """The parts whose outputs are maps of some size, or tokens that lie in a square."""
+    found = {}
+    for path, state in states.items():
+        if isinstance(state, Tensor):
+            found[path] = tuple(state.shape[2:])
+        elif len(state.values) >= state.packing.count:
+            length = state.packing.mask.shape[1]
+            found[path] = (math.isqrt(length),) * 2 if length - math.isqrt(length) ** 2 <= 2 else ()
+    return {path: sizes for path, sizes in found.items() if math.prod(sizes) >= _FEWEST_MAP_PLACES}
+
+
+def _count(state: State) -> int:
+    assert isinstance(state, Flow)
+    return state.packing.count
+
+
+def _real(state: State) -> Tensor:
+    assert isinstance(state, Flow)
+    return state.values[: state.packing.count]
+
+
+def _alike(state: State, hint: Tensor) -> tuple[Tensor, Tensor]:
+    """Both for every token; or for first tokens, if either model computes only those."""
+    assert isinstance(state, Flow)
+    values, packing = _real(state), state.packing
+    if len(values) > len(hint):
+        return packing.first(values), hint
+    return values, packing.first(hint) if len(hint) > len(values) else hint
+
+
+def _main_directions(states: Tensor) -> Readout:
+    """A projection of these states whose outputs are centred, with a mean variance of 1."""
+    states = states.float()
+    mean, spread = states.mean(0), states.std(0, correction=0)
+    # Standardised first, or a few huge channels would be all that counts.
+    spread = spread.clamp(min=float(spread.median()) + 1e-6)
+    standard = (states - mean) / spread
+    variances, directions = torch.linalg.eigh((standard.T @ standard).cpu() / len(states))
+    directions = directions[:, -_RANK:] / variances[-_RANK:].mean().clamp(min=1e-6).sqrt()
+    weight = directions.T.to(states.device) / spread
+    return Readout(weight, -weight @ mean)
+
+
+def _least_squares(values: Tensor, hints: Tensor) -> Readout:
+    centred = values - values.mean(0)
+    gram = centred.T @ centred
+    # By the values' whole size: in a fresh student they hardly vary yet, but they soon will.
+    gram.diagonal().add_(values.square().sum(0).mean() * (0.05 + len(gram) / len(values)) + 1e-9)
+    weight = torch.linalg.solve(gram, centred.T @ hints).T
+    return Readout(weight, hints.mean(0) - weight @ values.mean(0))
