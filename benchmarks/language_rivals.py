@@ -16,7 +16,7 @@ import paring
 from paring.data.rows import text_rows
 from paring.plan.original import export_original
 from paring.runtime.session import Session, file_megabytes
-from paring.runtime.timing import CACHED_TOKENS, serving_feeds, time_in_turns
+from paring.runtime.timing import serving_feeds, time_in_turns
 from paring.source.opening import open_source
 
 LENGTH = 512
@@ -59,18 +59,18 @@ def compare(name: str, outputs: dict[int, Path], work: Path) -> dict[str, Any]:
         }
         return {it: float(np.exp(surprise / tokens)) for it, (surprise, tokens) in sums.items()}
 
-    results = {}
     if not (float_file := work / "float/model.onnx").exists():
         export_original(source, task, encoder, rows, float_file.parent)
     files = {"ORT float": float_file}
     files |= {f"Paring, {bits} bits": folder / "model.onnx" for bits, folder in outputs.items()}
     sessions = {label: Session(file, takes_turns=True) for label, file in files.items()}
-    for label, speed in time_in_turns(sessions, serving_feeds(encoder, rows, 1), TIMING_SECONDS).items():
-        sizes = {"megabytes": file_megabytes(files[label]), "token_ms": speed.median_ms}
-        results[label] = sizes | {"perplexities": perplexities(sessions[label])}
+    results = {
+        label: {"megabytes": file_megabytes(files[label]), "token_ms": speed.median_ms}
+        | {"perplexities": perplexities(sessions[label])}
+        for label, speed in time_in_turns(sessions, serving_feeds(encoder, rows, 1), TIMING_SECONDS).items()
+    }
     for kind in KINDS:
         file = llama_cpp.quantize(model, source.tokenizer, _text("train_head.txt.gz"), kind, work)
-        sizes = {"megabytes": file.stat().st_size / 1e6, "token_ms": llama_cpp.token_ms(file, CACHED_TOKENS)}
         runner = partial(_in_torch, llama_cpp.in_torch(model, file))
-        results[f"llama.cpp {kind}"] = sizes | {"perplexities": perplexities(runner)}
+        results[f"llama.cpp {kind}"] = {"megabytes": file_megabytes(file), "perplexities": perplexities(runner)}
     return results

@@ -13,8 +13,8 @@ from torch import Tensor
 CALIBRATION_PASSAGES = 32
 
 
-def _call(*command: Any) -> str:
-    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+def _call(*command: Any) -> None:
+    subprocess.run(list(map(str, command)), check=True, capture_output=True)
 
 
 def _weights(model: Any) -> dict[str, tuple[Tensor, Tensor]]:
@@ -58,7 +58,7 @@ def quantize(model: Any, tokenizer: Any, text: str, kind: str, work: Path) -> Pa
         _write(model, tokenizer, work / "float.gguf")
         (work / "text.txt").write_text(text)
         options = ["-f", work / "text.txt", "--chunks", CALIBRATION_PASSAGES, "-c", 512, "-o", matrix]
-        print(_call("llama-imatrix", "-m", work / "float.gguf", *options)[-300:])
+        _call("llama-imatrix", "-m", work / "float.gguf", *options)
     if not (file := work / f"{kind}.gguf").exists():
         _call("llama-quantize", "--imatrix", matrix, work / "float.gguf", file, kind)
     return file
@@ -72,8 +72,3 @@ def in_torch(model: Any, file: Path) -> Any:
         weight, order = weights[tensor.name]
         weight[order] = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
     return model
-
-
-def token_ms(file: Path, cached: int) -> float:
-    runs = json.loads(_call("llama-bench", "-m", file, "-p", 0, "-n", 32, "-d", cached, "-o", "json"))
-    return 1000 / runs[0]["avg_ts"]

@@ -18,6 +18,7 @@ from tables import data_folder
 RESNET, SMOLLM = "microsoft/resnet-18", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PHOTOS = ("images/photos/calibration.csv", "images/photos/eval.csv")
 WIKITEXT = ("lm/wikitext2/train_head.txt.gz", "lm/wikitext2/valid.txt.gz")
+ONE_CORE = "--threads 1 --serve-threads 1"
 RESULTS = HERE / "results" / "quantization"
 
 
@@ -30,12 +31,12 @@ class Case:
 
 CASES = {
     "resnet18-w8a8": Case(RESNET, PHOTOS, "--weight-bits 8 --time 2m"),
-    **{f"resnet18-w{bits}a8": Case(RESNET, PHOTOS, f"--weight-bits {bits} --time 2m") for bits in (6, 5)},
+    **{f"resnet18-w{bits}a8": Case(RESNET, PHOTOS, f"--weight-bits {bits} --time 4m {ONE_CORE}") for bits in (6, 5)},
     "resnet18-w4a8": Case(RESNET, PHOTOS, "--weight-bits 4 --time 5m"),
-    **{f"resnet18-w{bits}a8": Case(RESNET, PHOTOS, f"--weight-bits {bits} --time 2m") for bits in (3, 2)},
+    **{f"resnet18-w{bits}a8": Case(RESNET, PHOTOS, f"--weight-bits {bits} --time 4m {ONE_CORE}") for bits in (3, 2)},
     "resnet18-w4a4": Case(RESNET, PHOTOS, "--weight-bits 4 --activation-bits 4 --time 6m"),
     "distilbert-w4a8": Case(DISTILBERT, SST2, "--weight-bits 4 --time 3m"),
-    "distilbert-w2a8": Case(DISTILBERT, SST2, "--weight-bits 2 --time 5m"),
+    "distilbert-w2a8": Case(DISTILBERT, SST2, f"--weight-bits 2 --time 7m {ONE_CORE}"),
     "smollm2-w4": Case(SMOLLM, WIKITEXT, "--weight-bits 4 --time 11m"),
     "smollm2-w3": Case(SMOLLM, WIKITEXT, "--weight-bits 3 --time 11m"),
     "resnet50-5bits-a-weight": Case("microsoft/resnet-50", PHOTOS, "--size 16 --time 90s"),

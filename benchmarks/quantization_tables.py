@@ -26,7 +26,7 @@ def _quality(quality: Result | None) -> str:
 def _cases(results: dict[str, Result]) -> str:
     lines = [
         [
-            f"`{name}`",
+            f"`{name}`" + ", one core" * ("--threads 1" in it["options"]),
             *(
                 f"**{_quality(it[key])}**" if it[key] == it["final"] else _quality(it[key])
                 for key in ("calibrated", "retrained")
@@ -64,7 +64,7 @@ def _language(results: dict[str, Result]) -> str:
                 f"{value:.2f}" + (f" ({value / base[text] - 1:+.1%})" if tool != "ORT float" else "")
                 for text, value in it["perplexities"].items()
             ),
-            f"{it['token_ms']:.1f}",
+            f"{it['token_ms']:.1f}" if "token_ms" in it else "",
             f"{it['megabytes']:.1f}",
         ]
         for tool, it in results.items()

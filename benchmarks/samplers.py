@@ -2,9 +2,10 @@
 
     python benchmarks/samplers.py [SAMPLER:SEEDS ...]
 
-Each run is kept in benchmarks/work, so it resumes. Delete a sampler's folder there to run it again.
+Each run is a line in benchmarks/results/samplers, so it resumes. Delete a sampler's file there to run it again.
 """
 
+import json
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -18,30 +19,50 @@ from threadpoolctl import threadpool_limits
 
 import paring
 
-WORK = Path(__file__).parent / "work" / "samplers"
+RESULTS = Path(__file__).parent / "results" / "samplers"
 TRIALS = {"default": 200, "paring": 100, "gp": 100}
 SEEDS = 10
 
 
-def best_so_far(sampler: str, task: str, seed: int) -> np.ndarray:
-    file = WORK / sampler / f"{task} {seed}.npy"
-    if not file.exists():
-        objective = objectives()[task]()
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        if sampler == "gp":
-            import torch
+def _run(sampler: str, task: str, seed: int) -> list[float]:
+    objective = objectives()[task]()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    if sampler == "gp":
+        import torch
 
-            torch.set_num_threads(1)
-        with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
-            if sampler == "paring":
-                study = paring.tune(objective, TRIALS[sampler], min_gain=0, seed=seed).study
-            else:
-                kind = optuna.samplers.GPSampler if sampler == "gp" else type(optuna.create_study().sampler)
-                study = optuna.create_study(sampler=kind(seed=seed))
-                study.optimize(objective, TRIALS[sampler])
-        file.parent.mkdir(parents=True, exist_ok=True)
-        np.save(file, np.fmin.accumulate([np.nan if it.value is None else it.value for it in study.trials]))
-    return np.load(file)
+        torch.set_num_threads(1)
+    with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
+        if sampler == "paring":
+            study = paring.tune(objective, TRIALS[sampler], min_gain=0, seed=seed).study
+        else:
+            kind = optuna.samplers.GPSampler if sampler == "gp" else type(optuna.create_study().sampler)
+            study = optuna.create_study(sampler=kind(seed=seed))
+            study.optimize(objective, TRIALS[sampler])
+    return [np.inf if it.value is None else it.value for it in study.trials]
+
+
+def store(sampler: str, task: str, seed: int, scores: list[float]) -> dict:
+    """Only the trials that improved on all before them."""
+    best = np.minimum.accumulate([np.inf, *scores])
+    run = {
+        "task": task,
+        "seed": seed,
+        "gains": [[int(at), best[at + 1]] for at in np.flatnonzero(best[1:] < best[:-1])],
+    }
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    with (RESULTS / f"{sampler}.jsonl").open("a") as file:
+        file.write(json.dumps(run) + "\n")
+    return run
+
+
+def best_so_far(sampler: str, task: str, seed: int) -> np.ndarray:
+    file = RESULTS / f"{sampler}.jsonl"
+    runs = map(json.loads, file.read_text().splitlines() if file.exists() else [])
+    run = next((it for it in runs if (it["task"], it["seed"]) == (task, seed)), None)
+    best = np.full(TRIALS[sampler], np.inf)
+    for trial, score in (run or store(sampler, task, seed, _run(sampler, task, seed)))["gains"]:
+        best[trial:] = score
+    return best
 
 
 def main(arguments: list[str]) -> None:

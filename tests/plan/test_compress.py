@@ -107,6 +107,7 @@ def test_a_users_module_is_unchanged_and_reopens_only_when_passed(later_is_faste
     state = torch.get_rng_state()
     result = paring.compress(model, inputs, max_drop=60, time="20s")
     assert model.training
+    assert "These outputs of the original are left out: features." in result.report.notes
     assert torch.equal(state, torch.get_rng_state())
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     folder = result.save(tmp_path / "o")

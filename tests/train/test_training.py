@@ -125,7 +125,14 @@ def test_one_pass_shrinks_the_student_and_beats_cutting_alone(setting, clock):
     # The first cut is refused, and must leave no trace.
     verdicts = iter([False])
     guide = SimpleNamespace(keep=keep, can_mend=lambda _: next(verdicts, True), owes=lambda: False)
-    run = {"period": Period.lasting(250), "batches": 10_000, "stages": 3, "seed": 0, "progress": clock.step}
+    run = {
+        "period": Period.lasting(250),
+        "batches": 10_000,
+        "stages": 3,
+        "seed": 0,
+        "progress": clock.step,
+        "rate": 5e-4,
+    }
     assert len(list(distill(student, lessons(), pricing=pricing, guide=guide, **run))) == 3
     assert costs[0] == costs[1] > costs[2]
     assert cost_of(student, pricing) <= 0.45 * cost_of(original, pricing)

@@ -60,10 +60,24 @@ class Flat(nn.Module):
         if cache_inputs(self.input_names):
             return output
         found = tensors_in(output)
-        if self.outputs is None or not self.outputs.names[1:]:
-            return found["logits"] if "logits" in found else next(iter(found.values()))
-        pieces = [found[name] for name in self.outputs.names]
+        pieces = [found[name] for name in self._kept(found)]
+        if not pieces[1:]:
+            return pieces[0]
         return torch.cat([piece.flatten(1) if piece.ndim > 1 else piece[:, None] for piece in pieces], 1), *pieces
+
+    def left_out(self, inputs: dict[str, Tensor]) -> list[str]:
+        """The names of the model's tensors that aren't returned."""
+        found = {} if cache_inputs(inputs) else tensors_in(call(self.model, inputs))
+        return [name for name in found if name not in self._kept(found)]
+
+    def _kept(self, found: Mapping[str, Tensor]) -> tuple[str, ...]:
+        if self.outputs and self.outputs.names[1:]:
+            return self.outputs.names
+        return (
+            ("logits",)
+            if "logits" in found
+            else tuple(name for name, it in found.items() if it.is_floating_point() and it.ndim)[:1]
+        )
 
     def first(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """What a `Network` of it gives."""

@@ -66,6 +66,8 @@ def capture(
             if not _cuts_cleanly(network, example):
                 network.coupling = Coupling()
                 network.untouched.append("No channels are pruned: a trial cut gave other answers than it should.")
+            if left_out := wrapped.left_out(example):
+                network.untouched.insert(0, f"These outputs of the original are left out: {', '.join(left_out)}.")
             if only is not None:
                 network.untouched.append("Padding is not skipped: that changes the model's answers.")
             return network, program

@@ -18,6 +18,7 @@ from paring.tasks.task import all_finite
 from paring.train.loop import Period
 
 _LEAST_SPEEDUP = 1.05  # less could be noise
+_LONGEST_FULL_TURN_SECONDS = 12
 _TIMED_TOKENS_IN_A_PASSAGE = 50  # a passage costs about as much as this many generated tokens
 
 
@@ -54,10 +55,11 @@ class Checker:
 
     def seconds_needed(self, timing: float, passes: float = 1) -> float:
         """An allowance for checking and timing all candidates, which cost this many `passes` of the original."""
-        # A turn of timing is three padded batches for each file, however long those take.
+        # A turn of timing is three padded batches for each file, or one if it takes seconds.
         batch = max(THROUGHPUT_BATCH, self._job.options.batch_size)
         rows = batch / _TIMED_TOKENS_IN_A_PASSAGE if isinstance(self._job.task, Generation) else batch
-        turn = 10 * rows * self._seconds / len(self.rows)
+        once = 3.3 * rows * self._seconds / len(self.rows)
+        turn = max(once, min(3 * once, _LONGEST_FULL_TURN_SECONDS))
         return passes * self._seconds + timing + turn + 2
 
     def holding(self, candidates: list[Candidate]) -> list[Candidate]:

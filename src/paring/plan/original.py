@@ -16,7 +16,7 @@ from paring.errors import InputError
 from paring.export.onnx_file import Exporter, convert, save
 from paring.graph.calling import call, tensors_in
 from paring.graph.capture import capture, explained
-from paring.graph.network import Network, for_the_user
+from paring.graph.network import Network
 from paring.runtime.encoders import Encoder
 from paring.runtime.encoding import TextEncoder
 from paring.runtime.manifest import MODEL_FILE
@@ -48,21 +48,24 @@ def choose_task(source: Source, asked: str | None, encoder: Encoder, rows: Rows)
         return Generation()
     is_text = isinstance(encoder, TextEncoder)
     batch = made_up_batch(encoder) if is_text else to_batch(encoder(rows.take(slice(3))).feed([0, 1, 2]))
-    module = for_the_user(source.module) if isinstance(source.module, Network) else source.module
     with explained("fails on the data", "Check that the data is what its forward takes."):
-        output = call(module, batch)
+        output = call(source.callable, batch)
+        shorter = tensors_in(call(source.callable, {name: it[:, :-1] for name, it in batch.items()})) if is_text else {}
     found = {name: it for name, it in tensors_in(output).items() if it.is_floating_point() and it.shape[:1] == (3,)}
     if not found:
         raise InputError("The model must give a tensor of floats with an entry for each row, and it gives none.")
     first = found["logits"] if "logits" in found else next(iter(found.values()))
-    by_token = is_text and first.shape[:2] == batch["input_ids"].shape
-    kind = task_named(asked or source.task or _suggested(found, first, by_token))
+    varying = [it for name, it in found.items() if shorter.get(name, it).shape != it.shape]
+    by_token = any(it is first for it in varying)
+    kind = task_named(asked or source.task or _suggested(found, first, by_token, bool(varying)))
     width = first.shape[-1] if first.ndim > 1 else 1
     if kind is Answers:
         if not (by_token and encoder.inputs.pairs and [it.ndim for it in found.values()] == [2, 2]):  # type: ignore[union-attr]
             raise InputError("Answering needs a question and a context in each row, and logits for a start and an end.")
         return Answers(outputs=_outputs(output, found, fixed=False))
-    if kind is Tensors and not (by_token and first.ndim > 2):
+    if (kind is Tensors and varying) or (by_token and kind is not Tokens):
+        raise InputError(f"--task {kind.name} needs outputs of one size, and the model's follow a text's length.")
+    if kind is Tensors:
         return Tensors(outputs=_outputs(output, found, fixed=True))
     if (kind is Tokens) != (first.ndim > 2) or (kind is Tokens and not by_token):
         raise InputError(f"--task {kind.name} doesn't fit the model: for 3 rows it gives {tuple(first.shape)}.")
@@ -73,10 +76,10 @@ def choose_task(source: Source, asked: str | None, encoder: Encoder, rows: Rows)
     return kind(() if kind.name == "embedding" else source.classes or tuple(map(str, range(width))))
 
 
-def _suggested(found: Mapping[str, Tensor], first: Tensor, by_token: bool) -> str:
+def _suggested(found: Mapping[str, Tensor], first: Tensor, by_token: bool, varying: bool) -> str:
     if by_token and first.ndim == 3:
         return Tokens.name
-    if first.ndim > 2 or (len(found) > 1 and "logits" not in found):
+    if first.ndim > 2 or (len(found) > 1 and "logits" not in found and not varying):
         return Tensors.name
     return "classification" if first[0].numel() > 1 else "scoring"
 

@@ -34,7 +34,7 @@ def student_job(job: Job, options: DistillOptions) -> Job:
     batches = shuffled_batches(job.train, job.encoder, np.random.default_rng(options.seed), torch.device("cpu"))
     sample = list(islice(batches, _NORM_BATCHES))
     few = {name: values[:2] for name, values in sample[0].items()}
-    wanted = Flat(job.source.module, list(few), job.task.outputs).first(few)
+    wanted = Flat(job.source.callable, list(few), job.task.outputs).first(few)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(options.seed)
         if options.student == ATTENTION:
@@ -53,7 +53,9 @@ def student_job(job: Job, options: DistillOptions) -> Job:
             name: torch.tensor(it)
             for name, it in encoder(job.train.take(slice(len(wanted)))).feed(range(len(wanted))).items()
         }
-    student = Flat(source.module, list(few), job.task.outputs)
+    if isinstance(source.module, Network) and source.module.input_names != list(few):
+        raise InputError(f"The student's inputs don't fit the teacher's: {source.module.input_names}, not {list(few)}.")
+    student = Flat(source.callable, list(few), job.task.outputs)
     with explained("doesn't fit the teacher's inputs or outputs", "Give one that takes and gives the same.", "student"):
         given = student.first(few)
     compared = slice(-1, None) if isinstance(encoder, PromptEncoder) else slice(1, None)

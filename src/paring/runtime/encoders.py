@@ -21,8 +21,7 @@ Runner = Callable[[Feed], NDArray[Any]]
 
 _ROWS_AT_ONCE = 4096
 _MOST_OUTPUT_BYTES = 200_000_000
-_ROWS_BETWEEN_LOOKS_AT_THE_CLOCK = 100
-_PASSAGES_BETWEEN_LOOKS_AT_THE_CLOCK = 10
+_TOKENS_BETWEEN_LOOKS_AT_THE_CLOCK, _FEWEST_ROWS, _MOST_ROWS = 5120, 10, 100
 
 
 def open_encoder(folder: Path, inputs: Inputs) -> Encoder:
@@ -42,11 +41,10 @@ def run_rows(model: Runner, encoder: Encoder, rows: Rows) -> NDArray[Any]:
 def run_within(model: Runner, encoder: Encoder, rows: Rows, seconds: float) -> NDArray[Any]:
     """The outputs for as many of the first rows as take about `seconds`, and fit in a bounded memory."""
     end = time.monotonic() + seconds
-    long = isinstance(encoder, PromptEncoder)
+    length = encoder(rows.take(slice(_MOST_ROWS))).lengths.mean() + 1
+    size = int(np.clip(_TOKENS_BETWEEN_LOOKS_AT_THE_CLOCK / length, _FEWEST_ROWS, _MOST_ROWS))
     chunks = []
-    for chunk in run_chunks(
-        model, encoder, rows, _PASSAGES_BETWEEN_LOOKS_AT_THE_CLOCK if long else _ROWS_BETWEEN_LOOKS_AT_THE_CLOCK
-    ):
+    for chunk in run_chunks(model, encoder, rows, size):
         chunks.append(chunk)
         if time.monotonic() > end or sum(it.nbytes for it in chunks) > _MOST_OUTPUT_BYTES:
             break

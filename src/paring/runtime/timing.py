@@ -17,6 +17,7 @@ from paring.runtime.session import Feed
 THROUGHPUT_BATCH = 32
 CACHED_TOKENS = 128  # behind the token that a language model is timed on
 _SETTLING_SHARE = 0.002
+_LONG_RUN_MS = 2000
 _Key = TypeVar("_Key")
 
 
@@ -55,23 +56,22 @@ def time_in_turns(
     """Each model runs the same few feeds in its turn, so that a busy moment hits all alike.
 
     A turn opens with runs that aren't timed: the turn before has emptied the processor's caches, and its
-    threads may still be spinning.
+    threads may still be spinning. That doesn't matter to runs of seconds, so a turn of those is a single one.
     """
     end = time.monotonic() + seconds
     batch_size = len(next(iter(feeds[0].values())))
     turn = turn or max(2, 16 // batch_size)
     times: dict[_Key, list[float]] = {key: [] for key in models}
+    is_long = None
     for start in count(0, turn):
         chosen = [feeds[index % len(feeds)] for index in range(start, start + turn)]
         for key, model in models.items():
             settled = time.monotonic() + seconds * _SETTLING_SHARE
-            model(chosen[-1])
+            opening = _milliseconds(model, chosen[-1])
+            is_long = opening > _LONG_RUN_MS if is_long is None else is_long
             while time.monotonic() < settled:
                 model(chosen[-1])
-            for feed in chosen:
-                before = time.perf_counter()
-                model(feed)
-                times[key].append((time.perf_counter() - before) * 1000)
+            times[key] += [opening] if is_long else [_milliseconds(model, feed) for feed in chosen]
         if time.monotonic() >= end:
             break
     return {
@@ -84,6 +84,12 @@ def time_in_turns(
         )
         for key, ms in times.items()
     }
+
+
+def _milliseconds(model: Callable[[Feed], Any], feed: Feed) -> float:
+    before = time.perf_counter()
+    model(feed)
+    return (time.perf_counter() - before) * 1000
 
 
 def time_serving(

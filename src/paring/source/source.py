@@ -12,7 +12,7 @@ from torch import nn
 from paring.data.rows import UNNAMED, Rows
 from paring.errors import InputError
 from paring.graph.calling import parameter_names
-from paring.graph.network import Network
+from paring.graph.network import Network, for_the_user
 from paring.runtime.encoders import Encoder
 from paring.runtime.encoding import ArrayEncoder, ArrayInput, TextEncoder, TextInputs
 from paring.runtime.images import ImageEncoder
@@ -38,6 +38,11 @@ class Source:
     image_processor: Any = None
     max_length: int | None = None
     prompts: PromptInputs | None = None  # of a language model that Paring has made
+
+    @property
+    def callable(self) -> nn.Module:
+        """The module, with its outputs laid out as the original's."""
+        return for_the_user(self.module) if isinstance(self.module, Network) else self.module
 
     def encoder(self, rows: Rows, max_length: int | None) -> Encoder:
         """How these rows become the module's inputs."""
