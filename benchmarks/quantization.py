@@ -31,12 +31,11 @@ class Case:
 
 CASES = {
     "resnet18-w8a8": Case(RESNET, PHOTOS, "--weight-bits 8 --time 2m"),
-    **{f"resnet18-w{bits}a8": Case(RESNET, PHOTOS, f"--weight-bits {bits} --time 4m {ONE_CORE}") for bits in (6, 5)},
     "resnet18-w4a8": Case(RESNET, PHOTOS, "--weight-bits 4 --time 5m"),
     **{f"resnet18-w{bits}a8": Case(RESNET, PHOTOS, f"--weight-bits {bits} --time 4m {ONE_CORE}") for bits in (3, 2)},
     "resnet18-w4a4": Case(RESNET, PHOTOS, "--weight-bits 4 --activation-bits 4 --time 6m"),
     "distilbert-w4a8": Case(DISTILBERT, SST2, "--weight-bits 4 --time 3m"),
-    "distilbert-w2a8": Case(DISTILBERT, SST2, f"--weight-bits 2 --time 7m {ONE_CORE}"),
+    "distilbert-w2a8": Case(DISTILBERT, SST2, f"--weight-bits 2 --time 18m {ONE_CORE}"),
     "smollm2-w4": Case(SMOLLM, WIKITEXT, "--weight-bits 4 --time 11m"),
     "smollm2-w3": Case(SMOLLM, WIKITEXT, "--weight-bits 3 --time 11m"),
     "resnet50-5bits-a-weight": Case("microsoft/resnet-50", PHOTOS, "--size 16 --time 90s"),

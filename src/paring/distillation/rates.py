@@ -8,35 +8,36 @@ from torch import nn
 
 from paring.graph.layers import Convolution, Product
 from paring.graph.network import Network
-from paring.train.lessons import Lessons
+from paring.train.teacher import Teacher
 
 PRETRAINED_RATE, FRESH_RATE = 8e-5, 2e-3
 # Outside transformers, weights have no usual scale, least of all with batch norms folded in. So each product's
-# rate follows its own weights: at the pretrained rate, a step is this share of their typical size.
+# rate follows its own weights: a step is this share of their typical size.
 _RELATIVE_STEP, _FRESH_RELATIVE_STEP = 0.009, 0.03
-_BIAS_FACTOR = 10.0
+_BIAS_RATE = 8e-4
 _SAMPLED_ROWS, _FEWEST_ROWS = 512, 8
 _STRENGTH_OF_TRAINING = 1.15
 
 
-def factors(student: Network, rate: float) -> Callable[[str], float]:
-    """What multiplies the rate of each tensor, by its name."""
-    is_transformer = bool(student.caches) or any(student.sublayers())
-    step = float(np.interp(rate, [PRETRAINED_RATE, FRESH_RATE], [_RELATIVE_STEP, _FRESH_RELATIVE_STEP]))
-    found = {}
-    for path, product in student.find(Product).items():
-        if not is_transformer or (isinstance(product, Convolution) and rate > PRETRAINED_RATE):
+def trained_together(student: Network, teacher: Teacher, rate: float) -> tuple[nn.Module, Callable[[str], float]]:
+    """The student, and the teacher too if it is still learning; and what multiplies `rate` for each tensor's name."""
+    networks = {"student": (student, rate)} | (
+        {"teacher": (teacher.network, PRETRAINED_RATE)} if teacher.mix.online else {}
+    )
+    rates = {f"{role}.{name}": it for role, both in networks.items() for name, it in _rates(*both).items()}
+    return nn.ModuleDict({role: network for role, (network, _) in networks.items()}), lambda name: rates[name] / rate
+
+
+def _rates(network: Network, rate: float) -> dict[str, float]:
+    is_transformer, is_fresh = bool(network.caches) or any(network.sublayers()), rate > PRETRAINED_RATE
+    rates = {name: rate for name, _ in network.named_parameters()}
+    for path, product in network.find(Product).items():
+        if not is_transformer or (is_fresh and isinstance(product, Convolution)):
             weights = product.weight.detach()
             typical = float(weights.norm()) / max(1, int(weights.count_nonzero())) ** 0.5
-            found[f"{path}.weight"] = step * typical / rate
-            found[f"{path}.bias"] = max(1.0, _BIAS_FACTOR * PRETRAINED_RATE / rate)
-    return lambda name: found.get(name.removeprefix("student."), 1.0)
-
-
-def trained_together(student: Network, lessons: Lessons) -> nn.Module:
-    """The student, and the teacher too if it is still learning."""
-    teacher = lessons.teacher
-    return nn.ModuleDict({"student": student} | ({"teacher": teacher.network} if teacher.mix.online else {}))
+            rates[f"{path}.weight"] = typical * (_FRESH_RELATIVE_STEP if is_fresh else _RELATIVE_STEP)
+            rates[f"{path}.bias"] = max(rate, _BIAS_RATE)
+    return rates
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from torch import Tensor
 from paring.distillation.budget import Pricing, cost_of
 from paring.distillation.cuts import Cutter
 from paring.distillation.momentum import Momenta
-from paring.distillation.rates import PRETRAINED_RATE, factors, trained_together
+from paring.distillation.rates import PRETRAINED_RATE, trained_together
 from paring.distillation.sparse import SparseMomentum
 from paring.graph.network import Network
 from paring.options import Sparsity
@@ -123,13 +123,14 @@ def _train(
     progress: Progress,
     after_step: AfterStep | None = None,
 ) -> Mapping[Tensor, Tensor]:
+    networks, factors = trained_together(student, lessons.teacher, rate)
     return train(
-        trained_together(student, lessons),
+        networks,
         lessons,
         lambda _, lesson: lessons.teacher.loss(student, lesson),
         rate=lambda: rate * peak * min(1.0, (1 - stage.done()) / (1 - _CUTTING_SHARE)),
         period=period,
         progress=progress,
-        faster=factors(student, rate),
+        faster=factors,
         after_step=after_step,
     )

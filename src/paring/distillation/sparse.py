@@ -98,18 +98,11 @@ class SparseMomentum:
 
     def _divide(self, freed: int, momenta: list[Tensor]) -> list[int]:
         """By each layer's share of the momentum of its active weights, on their own scale, as far as it has room."""
-        shares = (
-            torch.stack(
-                [
-                    it[layer.active].sum() * layer.weight[layer.active].abs().mean()
-                    for layer, it in zip(self._layers, momenta, strict=True)
-                ]
-            )
-            .cpu()
-            .double()
-            .nan_to_num()
-            + 1e-30
-        )
+        sizes = [
+            float(momentum[layer.active].sum() * layer.weight[layer.active].abs().mean().nan_to_num())
+            for layer, momentum in zip(self._layers, momenta, strict=True)
+        ]
+        shares = torch.tensor(sizes, dtype=torch.float64) + 1e-30
         room = torch.tensor([int((~layer.active).sum()) for layer in self._layers])
         counts = torch.zeros_like(room)
         while left := freed - int(counts.sum()):
