@@ -28,7 +28,7 @@ def pick_texts(table: pd.DataFrame, asked: str | Sequence[str] | None, label: st
         names = [asked] if isinstance(asked, str) else list(asked)
         if len(names) > 2:
             raise InputError(f"--text-column is given once, or twice for pairs; got {', '.join(names)}.")
-        return [_require(table, name, "--text-column", origin) for name in names]
+        return [require(table, name, "--text-column", origin) for name in names]
     for known in [*_PAIR_NAMES, *((name,) for name in _TEXT_NAMES)]:
         found = [column for name in known if (column := find(table, name))]
         if len(found) == len(known):
@@ -49,7 +49,7 @@ def pick_texts(table: pd.DataFrame, asked: str | Sequence[str] | None, label: st
 def pick_images(table: pd.DataFrame, asked: str | Sequence[str] | None, label: str | None, origin: str) -> list[str]:
     """One column of paths or bytes."""
     if asked:
-        return [_require(table, asked if isinstance(asked, str) else asked[0], "--image-column", origin)]
+        return [require(table, asked if isinstance(asked, str) else asked[0], "--image-column", origin)]
     found = [name for name in table.columns if name != label and any(map(looks_like_image, table[name].head(500)))]
     # A table that holds the images often names their files too.
     found = [name for name in found if not isinstance(table[name].dropna().iloc[0], str)] or found
@@ -67,7 +67,7 @@ def pick_images(table: pd.DataFrame, asked: str | Sequence[str] | None, label: s
 
 def pick_label(table: pd.DataFrame, asked: str | None, origin: str) -> str | None:
     if asked:
-        return _require(table, asked, "--label-column", origin)
+        return require(table, asked, "--label-column", origin)
     found = [column for name in _LABEL_NAMES if (column := find(table, name))]
     if len(found) > 1 and found[0].casefold() != "label":
         raise InputError(f"{origin} has several possible label columns: {', '.join(found)}. Use --label-column.")
@@ -76,11 +76,12 @@ def pick_label(table: pd.DataFrame, asked: str | None, origin: str) -> str | Non
 
 def find(table: pd.DataFrame, name: str) -> str | None:
     """The column with this name, in any letter case."""
-    matches = [column for column in table.columns if column.casefold() == name.strip().casefold()]
-    return name if name in matches else next(iter(matches), None)
+    if name in table.columns:
+        return name
+    return next((column for column in table.columns if column.strip().casefold() == name.strip().casefold()), None)
 
 
-def _require(table: pd.DataFrame, name: str, option: str, origin: str) -> str:
+def require(table: pd.DataFrame, name: str, option: str, origin: str) -> str:
     if (column := find(table, name)) is None:
         raise InputError(f"{origin} has no column {name!r}; it has {_listed(table)}. Choose one with {option}.")
     return column

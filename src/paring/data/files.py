@@ -1,12 +1,14 @@
-"""A data file to a data frame."""
+"""A data file to a data frame, whole or in chunks."""
 
 import glob
 import gzip
+import json
 import re
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import duckdb
@@ -15,6 +17,10 @@ import pandas as pd
 from paring.errors import InputError, first_line
 
 LARGEST_FILE_BYTES = 1_000_000_000
+CHUNK_ROWS = 8192
+_VECTOR_ROWS = 2048  # DuckDB's unit
+
+_Chunks = Iterator[pd.DataFrame]
 
 
 def check_file(path: Path) -> Path:
@@ -31,18 +37,29 @@ def check_file(path: Path) -> Path:
 
 def read_table(path: Path) -> pd.DataFrame:
     """The file's rows, without the empty ones. Cells of a text format stay as they were typed."""
-    name = check_file(path)
+    return pd.concat(read_chunks(path), ignore_index=True)
+
+
+def read_chunks(path: Path) -> _Chunks:
+    """The same rows, a few thousand at a time. Only Excel and plain text are read whole."""
+    name, rows = check_file(path), 0
     try:
         with tempfile.TemporaryDirectory() as folder:
             plain = _unpack(path, Path(folder) / name) if path.suffix.lower() == ".gz" else path
             if plain.stat().st_size > LARGEST_FILE_BYTES:
                 raise InputError(f"it is over the limit of {LARGEST_FILE_BYTES / 1e6:.0f} MB; give a part of it")
-            table = _READERS[name.suffix](plain).dropna(how="all")
+            for chunk in _READERS[name.suffix](plain):
+                if len(filled := _without_empty_rows(chunk)):
+                    rows += len(filled)
+                    yield filled.rename(columns=lambda column: str(column).strip())
     except (duckdb.Error, OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} can't be read as UTF-8 {name.suffix[1:]} data: {_cause(error)}") from error
-    if table.empty:
+    if not rows:
         raise InputError(f"{path} has no rows.")
-    return table.rename(columns=lambda column: str(column).strip())
+
+
+def _without_empty_rows(cells: pd.DataFrame) -> pd.DataFrame:
+    return cells if cells.size and cells.iloc[:, 0].notna().all() else cells.dropna(how="all")
 
 
 def _cause(error: Exception) -> str:
@@ -58,38 +75,64 @@ def _unpack(path: Path, target: Path) -> Path:
     return target
 
 
-def _query(reader: str, options: str, path: Path) -> pd.DataFrame:
+def _query(reader: str, options: str, path: Path) -> _Chunks:
     sql = f"FROM {reader}(?, hive_partitioning=false{options and ', '}{options})"
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
-        return connection.execute(sql, [glob.escape(str(path.resolve()))]).df()
+        result = connection.execute(sql, [glob.escape(str(path.resolve()))])
+        while len(chunk := result.fetch_df_chunk(CHUNK_ROWS // _VECTOR_ROWS)):
+            yield chunk
 
 
-def _delimited(path: Path) -> pd.DataFrame:
+def _delimited(path: Path) -> _Chunks:
     options = "header=false, all_varchar=true, allow_quoted_nulls=false, comment='', sample_size=-1"
-    cells = _query("read_csv", options, path)
+    chunks = _query("read_csv", options, path)
+    if (cells := next(chunks, None)) is None:
+        return
     # A line with too few cells makes the whole file look like one column. Short lines can't be allowed from
     # the start, or a real single column would be split wherever a text has a semicolon.
-    if cells.shape[1] == 1 and not cells.empty and not re.fullmatch(r"[\w -]+", str(cells.iloc[0, 0])):
-        cells = _query("read_csv", f"{options}, null_padding=true, parallel=false", path)
-    blank = cells.iloc[:, 0].str.isspace() & cells.iloc[:, 1:].isna().all(axis=1)
-    return _below_header(cells[~blank])
+    if cells.shape[1] == 1 and not re.fullmatch(r"[\w -]+", str(cells.iloc[0, 0])):
+        chunks = _query("read_csv", f"{options}, null_padding=true, parallel=false", path)
+        cells = next(chunks)
+    yield (first := _below_header(_without_blank_lines(cells)))
+    for cells in chunks:
+        yield _without_blank_lines(cells).set_axis(first.columns, axis=1)
 
 
-def _parquet(path: Path) -> pd.DataFrame:
+def _without_blank_lines(cells: pd.DataFrame) -> pd.DataFrame:
+    spaces = cells.iloc[:, 0].astype("string").str.isspace().fillna(False)
+    return cells[~(spaces & cells.iloc[:, 1:].isna().all(axis=1))] if spaces.any() else cells
+
+
+def _parquet(path: Path) -> _Chunks:
     return _query("read_parquet", "", path)
 
 
-def _json_lines(path: Path) -> pd.DataFrame:
-    return pd.read_json(path, lines=True, dtype=False, convert_dates=False, encoding="utf-8-sig")
+def _json_lines(path: Path) -> _Chunks:
+    """A key that earlier lines had stays a column."""
+    names: dict[str, None] = {}
+    with path.open(encoding="utf-8-sig") as lines:
+        records = (_record(line, number) for number, line in enumerate(lines, 1) if line.strip())
+        while batch := list(islice(records, CHUNK_ROWS)):
+            chunk = pd.DataFrame(batch, dtype=object)
+            names |= dict.fromkeys(chunk.columns)
+            yield chunk.reindex(columns=list(names))
 
 
-def _text(path: Path) -> pd.DataFrame:
-    return pd.DataFrame({"text": [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]})
+def _record(line: str, number: int) -> dict[str, object]:
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise InputError(f"line {number} isn't a whole JSON object ({error.msg})") from error
+    return record if isinstance(record, dict) else {"0": record}
 
 
-def _excel(path: Path) -> pd.DataFrame:
+def _text(path: Path) -> _Chunks:
+    yield pd.DataFrame({"text": [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]})
+
+
+def _excel(path: Path) -> _Chunks:
     cells = pd.read_excel(path, header=None, dtype=object, keep_default_na=False, na_values=[""], engine="openpyxl")
-    return _below_header(cells)
+    yield _below_header(cells)
 
 
 def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
@@ -107,7 +150,7 @@ def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
     return cells.iloc[header + 1 :].set_axis(unique, axis=1)
 
 
-_READERS: dict[str, Callable[[Path], pd.DataFrame]] = {
+_READERS: dict[str, Callable[[Path], _Chunks]] = {
     ".csv": _delimited,
     ".tsv": _delimited,
     ".jsonl": _json_lines,
