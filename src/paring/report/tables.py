@@ -1,0 +1,104 @@
+"""What is reported of a table model, and the words for it."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from paring.report.measurements import Measured
+
+BLEND, NETWORK, SCRATCH, BOOSTING = "This model", "Network, pretrained", "Network, from scratch", "Boosted trees"
+
+
+@dataclass(frozen=True)
+class Score:
+    """One model, on labelled rows that it wasn't fitted on."""
+
+    name: str
+    error: float  # the percentage of wrong classes, or RMSE
+    log_loss: float | None  # of calibrated probabilities
+    share: float | None  # of the blend
+
+
+@dataclass(frozen=True)
+class Gain:
+    """By how many percent one model's error is below another's, with a paired 90% interval."""
+
+    of: str
+    over: str
+    percent: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Validation:
+    metric: str
+    rows: int
+    folds: int
+    scores: list[Score]
+    gains: list[Gain]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableReport:
+    source: str
+    task: str
+    target: str | None
+    labelled: int
+    unlabelled: int
+    validation: Validation | None  # None for an encoder, and for too few labels
+    columns: dict[str, str]  # what was done with each
+    settings: dict[str, Any]
+    steps: list[str]
+    notes: list[str] = field(default_factory=list)
+    seconds: float
+    model: Measured | None = None  # the exported file, once there is one
+    machine: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def headline(report: TableReport) -> str:
+    if report.task == "embedding":
+        return f"An encoder, pretrained on {report.unlabelled:,} rows."
+    basis = f"from {report.labelled:,} labelled and {report.unlabelled:,} unlabelled rows"
+    if report.validation is None:
+        return f"A model {basis}: too few labels to measure it."
+    error = report.validation.scores[0].error
+    return f"{f'An RMSE of {error:.4g}' if report.task == 'regression' else f'{error:.1f}% errors'}, {basis}."
+
+
+def gains(validation: Validation) -> list[str]:
+    said = []
+    for gain in validation.gains:
+        subject = "Pretraining makes the network's error" if gain.over == SCRATCH else "This model's error is"
+        other = "from scratch" if gain.over == SCRATCH else "that of boosted trees"
+        doubt = "" if gain.low > 0 or gain.high < 0 else ", so these labels can't tell the two apart"
+        said.append(
+            f"{subject} {abs(gain.percent):.0f}% {'lower' if gain.percent >= 0 else 'higher'} than {other}. "
+            f"The gain's 90% interval is {gain.low:.0f}% to {gain.high:.0f}%{doubt}."
+        )
+    return said
+
+
+def score_columns(validation: Validation) -> list[str]:
+    return ["", validation.metric, *["Log loss"] * (validation.scores[0].log_loss is not None), "Share of the blend"]
+
+
+def score_lines(validation: Validation) -> list[list[str]]:
+    return [
+        [
+            score.name,
+            *([f"{score.error:.4g}"] if score.log_loss is None else [f"{score.error:.1f}", f"{score.log_loss:.3f}"]),
+            "" if score.share is None else f"{score.share:.0%}",
+        ]
+        for score in validation.scores
+    ]
+
+
+def evidence(validation: Validation) -> str:
+    return (
+        f"Measured by cross-validation on {validation.rows:,} of your labelled rows, in {validation.folds} "
+        f"fold{'s' * (validation.folds > 1)}. No model saw the labels that it was scored on, and equal rows stayed "
+        "together. The saved model was then fitted on all labels."
+    )
