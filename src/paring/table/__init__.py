@@ -1,0 +1,1 @@
+"""Self-supervised pretraining for tables (SCARF), and the estimators built on it."""

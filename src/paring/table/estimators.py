@@ -1,0 +1,231 @@
+"""SCARF as scikit-learn estimators."""
+
+import numbers
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.special import softmax
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    ClassNamePrefixFeaturesOutMixin,
+    RegressorMixin,
+    TransformerMixin,
+)
+from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
+
+from paring.data.tables import Table, is_polars
+from paring.errors import InputError
+from paring.report.tables import TableReport
+from paring.table.fitting import Fitted, fit
+from paring.table.folder import read_encoder, write_folder
+from paring.table.problem import Reading, read_problem
+from paring.table.settings import Settings
+from paring.table.targets import Targets
+from paring.train.devices import working
+
+Array = NDArray[Any]
+
+
+class _Scarf(BaseEstimator):  # type: ignore[misc]
+    """A setting of None is the preset's; `paring.table.settings.Settings` describes each."""
+
+    def __init__(
+        self,
+        *,
+        preset: str = "default",
+        corruption_rate: float | None = None,
+        replacement: str | None = None,
+        threshold: int | None = None,
+        temperature: float | None = None,
+        width: int | None = None,
+        depth: int | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        pretrain_steps: int | None = None,
+        categorical: Any = None,
+        random_state: Any = None,
+    ) -> None:
+        self.preset = preset
+        self.corruption_rate = corruption_rate
+        self.replacement = replacement
+        self.threshold = threshold
+        self.temperature = temperature
+        self.width = width
+        self.depth = depth
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.pretrain_steps = pretrain_steps
+        self.categorical = categorical
+        self.random_state = random_state
+
+    @property
+    def report_(self) -> TableReport:
+        """What was done with each column, and the scores by cross-validation."""
+        return self.fitted_.report
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write an output folder. An earlier output there is replaced; anything else is refused."""
+        check_is_fitted(self)
+        write_folder(self.fitted_, Path(folder))
+        return Path(folder)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _fit(self, X: Any, targets: Targets | None, unlabelled: Any, encoder: Fitted | None) -> Self:
+        settings, table = Settings.of(self.get_params(deep=False)), self._table(X, "X")
+        extra = None if unlabelled is None or _is_empty(unlabelled) else self._table(unlabelled, "X_unlabeled")
+        state = self.random_state
+        seed = int(state) if isinstance(state, numbers.Integral) else int(check_random_state(state).randint(2**31))
+        categorical = () if self.categorical is None else self.categorical
+        reading = Reading(categorical, by_rank=settings.by_rank, inputs=encoder.inputs if encoder else None)
+        with working(None):
+            self.fitted_ = fit(read_problem(table, targets, extra, reading, seed), settings, encoder, seed)
+        self._describe_columns(next(table.chunks()).columns.tolist(), table.named)
+        return self
+
+    def _describe_columns(self, names: list[str], named: bool) -> None:
+        self.n_features_in_ = len(names)
+        self.__dict__.pop("feature_names_in_", None)
+        if named:
+            self.feature_names_in_ = np.array(names, object)
+
+    def _outputs(self, X: Any) -> Array:
+        check_is_fitted(self)
+        table = self._table(X, "X")
+        if not table.named and (count := table.content.shape[1]) != self.n_features_in_:
+            raise InputError(
+                f"X has {count} features, but {type(self).__name__} is expecting {self.n_features_in_} features "
+                "as input."
+            )
+        return np.concatenate(list(map(self.fitted_.model.outputs, self.fitted_.inputs.features(table))))
+
+    def _table(self, X: Any, name: str) -> Table:
+        if not (isinstance(X, pd.DataFrame | os.PathLike | str) or is_polars(X)):
+            X = np.asarray(X, object) if isinstance(X, list) else X  # or numbers beside text would become text
+            X = check_array(X, dtype=None, ensure_all_finite=False, input_name=name, estimator=self)
+        return Table.of(X, name)
+
+
+class ScarfEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Scarf):  # type: ignore[misc]
+    """Pretrains on rows without labels, and turns rows into vectors."""
+
+    def fit(self, X: Any, y: Any = None, X_unlabeled: Any = None) -> Self:
+        return self._fit(X, None, X_unlabeled, None)
+
+    def transform(self, X: Any) -> Array:
+        return self._outputs(X)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """The encoder that `save` or `paring table pretrain` wrote."""
+        fitted = read_encoder(Path(folder))
+        encoder = cls(**{name: value for name, value in fitted.report.settings.items() if name in cls().get_params()})
+        encoder.fitted_ = fitted
+        encoder._describe_columns(fitted.inputs.order, fitted.inputs.named)
+        return encoder
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.fitted_.model.network.shape.encoder[-1]
+
+
+class _Supervised(_Scarf):
+    """`encoder` is a fitted `ScarfEncoder` or its folder, to start from instead of pretraining. It isn't changed.
+
+    `compare` also cross-validates the network from scratch, for `report_`. It has no effect on the model.
+    """
+
+    def __init__(
+        self,
+        *,
+        preset: str = "default",
+        encoder: ScarfEncoder | str | os.PathLike[str] | None = None,
+        blend: bool | None = None,
+        compare: bool | None = None,
+        corruption_rate: float | None = None,
+        replacement: str | None = None,
+        threshold: int | None = None,
+        temperature: float | None = None,
+        width: int | None = None,
+        depth: int | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        pretrain_steps: int | None = None,
+        categorical: Any = None,
+        random_state: Any = None,
+    ) -> None:
+        self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
+
+    def __sklearn_clone__(self) -> Self:
+        """A clone keeps the pretrained encoder, which cloning would otherwise untrain."""
+        twin = super().__sklearn_clone__()
+        twin.encoder = self.encoder
+        return twin
+
+    def fit(self, X: Any, y: Any, X_unlabeled: Any = None) -> Self:
+        """Rows whose `y` is missing are unlabelled, as are those of `X_unlabeled`."""
+        if y is None:
+            raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        name = getattr(y, "name", None)
+        mixed = isinstance(y, list | tuple) or isinstance(getattr(y, "dtype", None), pd.api.extensions.ExtensionDtype)
+        values = column_or_1d(np.asarray(y, object if mixed else None), warn=True)
+        present = ~pd.isna(values)
+        given = pd.Series(values[present]).infer_objects().to_numpy() if values.dtype == object else values[present]
+        targets = self._targets(given, present, name if isinstance(name, str) and name else None)
+        return self._fit(X, targets, X_unlabeled, self._encoder())
+
+    def _targets(self, given: Array, present: NDArray[np.bool_], name: str | None) -> Targets:
+        raise NotImplementedError
+
+    def _encoder(self) -> Fitted | None:
+        if isinstance(self.encoder, ScarfEncoder):
+            check_is_fitted(self.encoder)
+            return self.encoder.fitted_
+        return None if self.encoder is None else read_encoder(Path(self.encoder))
+
+
+class ScarfClassifier(ClassifierMixin, _Supervised):  # type: ignore[misc]
+    """Pretrains on all rows, fine-tunes on the labelled ones, and blends the network with other models."""
+
+    def predict(self, X: Any) -> Array:
+        numbers = self._outputs(X).argmax(1)
+        return self.classes_[numbers]
+
+    def predict_proba(self, X: Any) -> Array:
+        """(rows, classes), calibrated by cross-validation."""
+        return softmax(self._outputs(X), 1)
+
+    def _targets(self, given: Array, present: NDArray[np.bool_], name: str | None) -> Targets:
+        if len(given):
+            check_classification_targets(given)
+        self.classes_, numbers = np.unique(given, return_inverse=True)
+        names = self.classes_.astype(int) if given.dtype.kind == "f" else self.classes_  # a gap makes floats of them
+        return Targets(present, numbers, tuple(map(str, names)), name)
+
+
+class ScarfRegressor(RegressorMixin, _Supervised):  # type: ignore[misc]
+    """As `ScarfClassifier`, for a number."""
+
+    def predict(self, X: Any) -> Array:
+        return self._outputs(X).ravel()
+
+    def _targets(self, given: Array, present: NDArray[np.bool_], name: str | None) -> Targets:
+        try:
+            values = given.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"A regressor's targets must be numbers: {error}. Or use ScarfClassifier.") from error
+        return Targets(present, values, (), name)
+
+
+def _is_empty(rows: Any) -> bool:
+    return not isinstance(rows, str) and hasattr(rows, "__len__") and getattr(rows, "shape", [len(rows)])[0] == 0

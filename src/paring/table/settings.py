@@ -1,0 +1,82 @@
+"""How a table model is trained: one set of defaults, and the paper's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any
+
+from paring.errors import InputError
+
+TUNING_TRIALS = 20
+_REPLACEMENTS = ("frequency", "uniform")
+_WHOLE_RANGES = {
+    "threshold": (1, 10**9),
+    "width": (1, 4096),
+    "depth": (1, 16),
+    "batch_size": (2, 8192),
+    "pretrain_steps": (0, 10**9),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    by_rank: bool = True  # or else numbers are plain standard scores
+    width: int = 256
+    depth: int = 3  # of the encoder
+    head_depth: int = 1  # of the output head
+    embedding_size: int = 64  # of the vectors that the contrastive loss compares
+    corruption_rate: float = 0.5
+    replacement: str = "frequency"
+    threshold: int = 1  # how often a value must occur to be drawn uniformly
+    temperature: float = 0.3
+    reconstruction: float = 1.0  # the weight of a second loss: restoring a row from its corrupted view
+    batch_size: int = 256
+    learning_rate: float = 4e-3
+    pretrain_steps: int | None = None  # None: by the number of rows, or by patience
+    patience: int | None = None  # in epochs; with it, training stops early on held-out rows, as in the paper
+    sparsity: float = 0.4  # how hard fine-tuning pulls each feature's scale towards 0
+    blend: bool = True  # with a kernel model, a linear one and trees
+    compare: bool = True  # also cross-validate the network from scratch, and boosted trees
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Settings":
+        """The `preset` among a function's arguments, changed by those of the others that aren't None."""
+        if not isinstance(preset := arguments["preset"], str) or preset not in PRESETS:
+            raise InputError(f"The preset must be one of {', '.join(PRESETS)}; got {preset!r}.")
+        given = {it.name: value for it in fields(cls) if (value := arguments.get(it.name)) is not None}
+        # A grid search gives NumPy's scalars, which JSON doesn't take.
+        return replace(
+            PRESETS[preset], **{name: it.item() if hasattr(it, "item") else it for name, it in given.items()}
+        )
+
+    def __post_init__(self) -> None:
+        for name, (lowest, highest) in _WHOLE_RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Integral) and lowest <= int(value) <= highest):
+                raise InputError(f"{name} must be a whole number from {lowest} to {highest:,}; got {value!r}.")
+        for name, highest in (("corruption_rate", 1), ("temperature", 100), ("learning_rate", 1)):
+            if not (isinstance(value := getattr(self, name), Real) and 0 < float(value) < highest):
+                raise InputError(f"{name} must be above 0 and below {highest}; got {value!r}.")
+        if self.replacement not in _REPLACEMENTS:
+            raise InputError(f"replacement must be one of {', '.join(_REPLACEMENTS)}; got {self.replacement!r}.")
+        if self.threshold > 1 and self.replacement != "uniform":
+            raise InputError(f"A threshold of {self.threshold} needs the replacement 'uniform'.")
+
+
+PRESETS = {
+    "default": Settings(),
+    "paper": Settings(
+        by_rank=False,
+        depth=4,
+        head_depth=2,
+        embedding_size=256,
+        corruption_rate=0.6,
+        temperature=1.0,
+        reconstruction=0.0,
+        batch_size=128,
+        learning_rate=1e-3,
+        patience=3,
+        sparsity=0.0,
+        blend=False,
+    ),
+}
