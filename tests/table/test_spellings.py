@@ -71,6 +71,21 @@ def test_a_file_from_a_german_spreadsheet_is_predicted_as_the_frame_is(table_fol
         model.predict(rows.assign(Spend=rows.Spend.astype(object).mask(rows.index == 3, "12 kg")))
 
 
+def test_units_and_totals_are_named_and_a_fence_or_a_sheet_of_notes_is_passed_over(tmp_path):
+    rows = pd.DataFrame({"name": list("abcdefg"), "mass": range(7), "length": range(7)}).astype(str)
+    header, body = rows.to_csv(index=False).split("\n", 1)
+    for text, cause in ((f"{header}\n,kg,m\n{body}", "units"), (f"{header}\n{body}Total,21,21\n", "totals")):
+        (tmp_path / "a.csv").write_text(text)
+        with pytest.raises(InputError, match=cause):
+            next(Table.of(tmp_path / "a.csv").chunks())
+    (tmp_path / "a.csv").write_text(f"```csv\n{header}\n{body}```\n")
+    with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+        pd.DataFrame({"Exported": ["today"]}).to_excel(book, sheet_name="Notes")
+        rows.to_excel(book, sheet_name="Rows", index=False)
+    for name in ("a.csv", "a.xlsx"):
+        assert next(Table.of(tmp_path / name).chunks()).to_dict() == rows.to_dict()
+
+
 def test_labels_keep_their_usual_spelling_and_amounts_are_told_from_classes():
     def targets(typed, task=None):
         return read_targets(Table.of({"y": typed}), "Y", task)

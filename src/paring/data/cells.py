@@ -55,8 +55,9 @@ class Spelling:
 
 
 def name_of(cell: Any) -> str:
-    """One spelling for a category: "Yes " is "yes", and 3.0 is "3"."""
+    """One spelling for a category: "Yes. " is "yes", and 3.0 is "3"."""
     text = " ".join(unicodedata.normalize("NFKC", str(cell)).casefold().split())
+    text = text[:-1] if text.endswith(".") and text[-2:-1].isalpha() else text
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
 

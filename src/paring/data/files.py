@@ -18,6 +18,7 @@ from paring.errors import InputError, first_line
 
 LARGEST_FILE_BYTES = 1_000_000_000
 CHUNK_ROWS = 8192
+_MOST_CELLS_IN_A_NOTE = 10
 _VECTOR_ROWS = 2048  # DuckDB's unit
 
 _Chunks = Iterator[pd.DataFrame]
@@ -99,7 +100,8 @@ def _delimited(path: Path) -> _Chunks:
 
 
 def _without_blank_lines(cells: pd.DataFrame) -> pd.DataFrame:
-    spaces = cells.iloc[:, 0].astype("string").str.isspace().fillna(False)
+    """Nor the fence of a code block that the table was copied from."""
+    spaces = cells.iloc[:, 0].astype("string").str.fullmatch(r"\s+|```\w*").fillna(False)
     return cells[~(spaces & cells.iloc[:, 1:].isna().all(axis=1))] if spaces.any() else cells
 
 
@@ -131,8 +133,14 @@ def _text(path: Path) -> _Chunks:
 
 
 def _excel(path: Path) -> _Chunks:
-    cells = pd.read_excel(path, header=None, dtype=object, keep_default_na=False, na_values=[""], engine="openpyxl")
-    yield _below_header(cells)
+    """The first sheet that holds more than a note; or else the fullest."""
+    sheets = []
+    with pd.ExcelFile(path, engine="openpyxl") as book:
+        for name in book.sheet_names:
+            sheets.append(pd.read_excel(book, name, header=None, dtype=object, keep_default_na=False, na_values=[""]))
+            if sheets[-1].count().sum() > _MOST_CELLS_IN_A_NOTE:
+                break
+    yield _below_header(max(sheets, key=lambda cells: cells.count().sum()))
 
 
 def _below_header(cells: pd.DataFrame) -> pd.DataFrame:

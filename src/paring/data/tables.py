@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from paring.data import columns
+from paring.data import cells, columns
 from paring.data.files import CHUNK_ROWS, read_chunks
 from paring.errors import InputError
 
 MOST_COLUMNS = 2000
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,12 @@ class Table:
 
     def _chunks(self) -> Iterator[pd.DataFrame]:
         if isinstance(self.content, Path):
-            yield from read_chunks(self.content)
+            for number, chunk in enumerate(read_chunks(self.content)):
+                if not number and _opens_with_units(chunk):
+                    raise InputError(f"The row below the header of {self.origin} holds units or notes. Remove it.")
+                if _ends_with_totals(chunk):
+                    raise InputError(f"The last row of {self.origin} holds totals. Remove it.")
+                yield chunk
             return
         for start in range(0, len(self.content), CHUNK_ROWS):
             if is_polars(self.content):
@@ -104,6 +110,23 @@ def sample_rows(chunks: Iterable[pd.DataFrame], most: int) -> pd.DataFrame:
             if len(lots) > 2 * most:
                 kept = [(pd.concat(rows[drawn < limit] for rows, drawn in kept), lots[lots < limit])]
     return pd.concat((rows[drawn < limit] for rows, drawn in kept), ignore_index=True)
+
+
+def _opens_with_units(chunk: pd.DataFrame) -> bool:
+    """Whether the first row has no digit in any column of numbers, and words in several; or is all dashes."""
+    if set(chunk.iloc[0].dropna().map(cells.name_of)) == {"-"} and chunk.shape[1] > 2:
+        return True
+    head = chunk.head(20).map(cells.name_of).replace(list(cells.NO_VALUE), "")
+    digits = head.map(lambda text: any(map(str.isdigit, text)))
+    numeric = (digits | (head == "")).iloc[1:].all() & (digits.sum() > 5)
+    return not digits.iloc[0][numeric].any() and (head.iloc[0][numeric] != "").sum() > 1
+
+
+def _ends_with_totals(chunk: pd.DataFrame) -> bool:
+    """Whether the last row starts with a word such as Total, which no other row has there."""
+    last = chunk.iloc[-1].dropna()
+    word = cells.name_of(last.iloc[0]).removesuffix(":")
+    return len(chunk) > 5 and word in _TOTALS and (chunk[last.index[0]] == last.iloc[0]).sum() == 1
 
 
 def _from_polars(column: Any) -> pd.Series:
