@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from paring.plan.result import Result
     from paring.runtime.predictor import Predictor, load
     from paring.source.reopen import load_torch
+    from paring.table.estimators import ScarfClassifier, ScarfEncoder, ScarfRegressor
     from paring.tuning.api import tune
     from paring.tuning.result import Tuning
     from paring.tuning.stopper import Stopper
@@ -27,6 +28,9 @@ __all__ = [
     "InputError",
     "Predictor",
     "Result",
+    "ScarfClassifier",
+    "ScarfEncoder",
+    "ScarfRegressor",
     "Stopper",
     "Tuning",
     "compress",
@@ -49,6 +53,7 @@ _HOMES = {
     "Predictor": "paring.runtime.predictor",
     "load": "paring.runtime.predictor",
     "load_torch": "paring.source.reopen",
+    **dict.fromkeys(("ScarfClassifier", "ScarfEncoder", "ScarfRegressor"), "paring.table.estimators"),
     "tune": "paring.tuning.api",
     "Tuning": "paring.tuning.result",
     "Stopper": "paring.tuning.stopper",

@@ -5,6 +5,7 @@ import sys
 
 import models
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -277,7 +278,9 @@ def test_a_language_model_is_cut_or_taught_to_another_and_generates(own, tmp_pat
     result = paring.distill(teacher, texts, tokenizer=models.language_tokenizer(), max_length=32, **options)
     assert result.report.unmet is None
     assert result.report.quality.drop < 30
-    folder = result.save(tmp_path / "o")
+    stored = onnx.load(result.save(tmp_path / "o") / "model.onnx").graph.initializer
+    assert sum(np.prod(it.dims) == len(models.VOCABULARY) * 64 for it in stored) == 1
+    folder = tmp_path / "o"
     expected = paring.load_torch(folder)(input_ids=torch.tensor([[20, 21]]), attention_mask=torch.ones(1, 2).long())[
         0, -1
     ]

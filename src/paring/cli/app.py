@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from paring.cli import table
 from paring.cli.arguments import BAD_INPUT, NOT_MET, Json, Output, option
 from paring.cli.tuning import tune
 from paring.errors import InputError
@@ -221,6 +222,7 @@ def profile(
 
 
 app.command()(tune)
+app.add_typer(table.app, name="table")
 
 
 def _make(model: str, data: Any, eval_data: Path | None, output: Path, options: Options, as_json: bool) -> None:

@@ -85,15 +85,15 @@ def _bar(state: Callable[[], tuple[float, str]]) -> Iterator[Callable[[str], Non
 
 def show_report(report: "Report", folder: Path, as_json: bool) -> None:
     if as_json:
-        _show_json(report.to_dict())
+        show_json(report.to_dict())
         return
-    _show(
+    show(
         Text(wording.headline(report), style="bold"),
         wording.explain(report.quality),
         *filter(None, [report.unmet]),
-        _table(["", "Original", "Compressed", "Change"], wording.comparison(report.compressed, report.original)),
+        as_table(["", "Original", "Compressed", "Change"], wording.comparison(report.compressed, report.original)),
         wording.timing(report.task),
-        _table(wording.candidate_columns(report), wording.candidate_lines(report)),
+        as_table(wording.candidate_columns(report), wording.candidate_lines(report)),
         report.evidence,
         *report.notes[:4],
         f"Wrote {folder}. The full report is {folder / 'report.html'}.",
@@ -102,7 +102,7 @@ def show_report(report: "Report", folder: Path, as_json: bool) -> None:
 
 def show_evaluation(evaluation: "Evaluation", as_json: bool) -> None:
     if as_json:
-        _show_json(evaluation.to_dict())
+        show_json(evaluation.to_dict())
         return
     if quality := evaluation.model.quality:
         opening = f"{quality.verdict.capitalize()}. {wording.explain(quality)}"
@@ -112,25 +112,25 @@ def show_evaluation(evaluation: "Evaluation", as_json: bool) -> None:
         opening = "Quality wasn't measured: give a label column, or the original model with --against."
     columns = ["", "Original", "Compressed", "Change"] if evaluation.original else ["", "Compressed"]
     lines = wording.comparison(evaluation.model, evaluation.original)
-    _show(opening, _table(columns, lines), f"Timed in {evaluation.machine}.")
+    show(opening, as_table(columns, lines), f"Timed in {evaluation.machine}.")
 
 
 def show_tuning(result: "Tuning", folder: Path, as_json: bool) -> None:
     if as_json:
-        _show_json(result.to_dict())
+        show_json(result.to_dict())
         return
     results = result.results
     if results.best:
-        _show(
+        show(
             Text(
                 f"The best {results.goal.metric} is {result.best_value:.6g}, from trial {results.best.number}.", "bold"
             ),
-            _table(["Parameter", "Value"], [[name, str(value)] for name, value in result.best_params.items()]),
+            as_table(["Parameter", "Value"], [[name, str(value)] for name, value in result.best_params.items()]),
         )
     else:
-        _show(Text("No trial kept to the limits.", "bold"))
+        show(Text("No trial kept to the limits.", "bold"))
     failed = [trial.user_attrs["error"] for trial in results.trials if "error" in trial.user_attrs]
-    _show(
+    show(
         f"Stopped after {len(results.trials)} of {results.watch.max_trials} trials. {result.reason}",
         *(f"{len(failed)} failed. The last: {error}" for error in failed[-1:]),
         f"The study, its logs and the report are in {folder}.",
@@ -152,18 +152,18 @@ def _cells(column: NDArray[Any]) -> list[str]:
     return [f"'{text}" if text.startswith(_FORMULA_STARTS) and not text[1:].isdigit() else text for text in column]
 
 
-def _table(columns: list[str], lines: list[list[str]]) -> Table:
+def as_table(columns: list[str], lines: list[list[str]]) -> Table:
     table = Table(columns[0], *(Column(name, justify="right") for name in columns[1:]), box=None, pad_edge=False)
     for line in lines:
         table.add_row(*line)
     return table
 
 
-def _show(*parts: Any) -> None:
+def show(*parts: Any) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     for part in parts:
         console.print(*(("", part, "") if isinstance(part, Table) else (part,)), sep="\n")
 
 
-def _show_json(content: dict[str, Any]) -> None:
+def show_json(content: dict[str, Any]) -> None:
     sys.stdout.write(json.dumps(content, indent=1) + "\n")

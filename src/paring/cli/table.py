@@ -118,19 +118,19 @@ def _status() -> Iterator[Callable[[str], None]]:
 def _show_report(report: "TableReport", folder: Path, as_json: bool) -> None:
     from rich.text import Text
 
-    from paring.cli.display import _show, _show_json, _table
+    from paring.cli.display import as_table, show, show_json
     from paring.report import tables as words
 
     if as_json:
-        _show_json(report.to_dict())
+        show_json(report.to_dict())
         return
-    _show(Text(words.headline(report), "bold"))
+    show(Text(words.headline(report), "bold"))
     if validation := report.validation:
-        scores = _table(words.score_columns(validation), words.score_lines(validation))
-        _show(*words.gains(validation), scores, words.evidence(validation))
+        scores = as_table(words.score_columns(validation), words.score_lines(validation))
+        show(*words.gains(validation), scores, words.evidence(validation))
     # In a wide table, the columns that were left out are the ones to see.
     shown = sorted(report.columns.items(), key=lambda item: not item[1].startswith("left out"))[:_MOST_SHOWN_COLUMNS]
-    _show(
+    show(
         "",
         *(f"{name}: {said}" for name, said in shown),
         *([f"... and {more} more columns."] if (more := len(report.columns) - len(shown)) else []),

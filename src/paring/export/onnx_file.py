@@ -19,6 +19,7 @@ from torch.export import ExportedProgram
 from paring.errors import InputError, first_line
 from paring.export.builder import OPSETS, Builder
 from paring.export.kernels import emit
+from paring.export.products import multiply_by_table
 from paring.graph.capture import Batch, export_program
 from paring.graph.embeddings import Embeddings
 from paring.graph.integers import TiedTable
@@ -84,13 +85,18 @@ class Exporter:
 
     def write(self, network: Network, path: Path) -> Path:
         model = ir.serde.deserialize_model(self.prepare(network))
+        tied = [network.get_submodule(path) for path in network.ties().values()]
         for index, node in enumerate(list(model.graph)):
             if node.domain == _STAND_IN:
                 name = node.attributes["name"].as_string()
                 build = Builder(model.graph, str(index), before=node)
                 inputs = [value for value in node.inputs if value is not None]
                 part = network.body.get_submodule(name)
-                result = emit(build, part, inputs)
+                result = (
+                    multiply_by_table(build, part, inputs[0])
+                    if isinstance(part, Linear) and part in tied
+                    else emit(build, part, inputs)
+                )
                 (old,) = node.outputs
                 result.name, result.type = old.name, old.type
                 result.shape = None if isinstance(part, Embeddings) else old.shape  # folding narrows them
@@ -100,7 +106,9 @@ class Exporter:
         model.opset_imports.update(OPSETS)
         passes.RemoveUnusedNodesPass()(model)
         parts = [node.target for node in network.body.graph.find_nodes(op="call_module")]
-        if len(set(parts)) < len(parts) or network.find(TiedTable):  # a weight that is read twice is stored once
+        if (
+            len(set(parts)) < len(parts) or tied or network.find(TiedTable)
+        ):  # a weight that is read twice is stored once
             passes.DeduplicateHashedInitializersPass()(model)
         return save(model, path)
 

@@ -129,6 +129,11 @@ def _keeping(build: Builder, like: ir.Value, but: int) -> ir.Value:
     return build.op("Concat", build.op("Shape", like, end=-but or None), [-1], axis=0)
 
 
+def multiply_by_table(build: Builder, product: Product, values: ir.Value) -> ir.Value:
+    """A float product whose weight is written as the embedding table's is, so that the file keeps one."""
+    return build.op("Add", build.op("MatMul", values, build.op("Transpose", product.weight)), product.bias)
+
+
 def look_up(build: Builder, table: TiedTable, ids: ir.Value) -> ir.Value:
     """It writes the product's own constants again, and the file keeps one of each."""
     product = table.product

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from paring.graph.channels import Bundle, Coupling, keep_channels
 from paring.graph.embeddings import Embeddings
 from paring.graph.integers import INTEGER_PARTS
+from paring.graph.layers import Linear, Table
 from paring.graph.stack import Stack, Sublayer
 from paring.runtime.prompts import cache_inputs
 from paring.tasks.outputs import Outputs
@@ -75,6 +76,15 @@ class Network(nn.Module):
         }
         if kept:
             keep_channels(self.body, self.coupling, kept)
+
+    def ties(self) -> dict[str, str]:
+        """The float tables that are also a product's weight, and that product."""
+        return {
+            path: other
+            for path, table in self.find(Table).items()
+            for other, product in self.find(Linear).items()
+            if torch.equal(table.weight, product.weight)
+        }
 
     def embeddings(self) -> dict[Stack, Embeddings]:
         """The stacks that read embeddings directly, which nothing else reads."""

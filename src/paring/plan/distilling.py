@@ -26,7 +26,6 @@ from paring.plan.job import Job
 from paring.plan.labelled import fine_tuned, labeller_of
 from paring.plan.original import Original, captured
 from paring.plan.pricing import Latency
-from paring.quantization.tables import ties
 from paring.runtime.manifest import MODEL_FILE
 from paring.train.lessons import BATCH_TOKENS, Lessons, shuffled_batches
 from paring.train.loop import Period, Progress
@@ -97,7 +96,7 @@ class Distiller:
 
     def _student(self, start: Network) -> Network:
         student = start.copy().requires_grad_()
-        tied = ties(student)
+        tied = student.ties()
         for path in tied.values():  # the table isn't trained, and the two must stay equal
             student.get_submodule(path).requires_grad_(False)
         for path, table in student.find(Table).items() if self._own else ():

@@ -21,6 +21,7 @@ from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.predictor import Predictor, load
 from paring.runtime.prompts import PromptEncoder, in_pieces
 from paring.runtime.session import Session, file_megabytes
+from paring.runtime.tables import TableEncoder
 from paring.runtime.timing import time_serving
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def evaluate(
     Options(batch_size=batch_size, serve_threads=serve_threads)
     predictor = load(folder, threads=serve_threads)
     task, encoder = predictor.task, predictor.encoder
-    rows = read_rows(
+    rows = (encoder.read if isinstance(encoder, TableEncoder) else read_rows)(
         data,
         text_column=text_column,
         label_column=label_column,
@@ -68,8 +69,8 @@ def evaluate(
             files["original"] = _export(against, predictor, rows, Path(scratch))
             wanted = run_rows(task.digesting(Session(files["original"], serve_threads)), encoder, rows)
             outputs = run_rows(task.digesting(predictor.session), encoder, rows)
-            promised = predictor.manifest.report["quality"]
-            floor = promised["floor"] if promised["metric"] == measure.name else measure.floor
+            promised = predictor.manifest.report.get("quality", {})
+            floor = promised["floor"] if promised.get("metric") == measure.name else measure.floor
             quality = Judge(task, measure, floor, wanted, labels)(outputs)
             score = quality.compressed
         elif labels is not None or measure.relative:

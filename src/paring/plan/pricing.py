@@ -18,7 +18,6 @@ from paring.hardware.profile import measure
 from paring.hardware.table import LatencyTable, Work
 from paring.plan.job import Job
 from paring.plan.latency import PriceList
-from paring.quantization.tables import ties
 from paring.runtime.session import Feed
 from paring.runtime.timing import serving_feeds
 from paring.train.devices import run_network
@@ -38,7 +37,7 @@ def count_weights(network: Network, tables: bool) -> int:
     apart = [
         *network.find(Readout).values(),
         *network.find(Table).values(),
-        *map(network.get_submodule, ties(network).values()),
+        *map(network.get_submodule, network.ties().values()),
     ]
     count = sum(it.numel() for it in set(network.parameters()) - {it for part in apart for it in part.parameters()})
     count += tables * sum(table.weight.numel() for table in network.find(Table).values())

@@ -9,7 +9,6 @@ from torch import Tensor
 from paring.graph.capture import Batch
 from paring.graph.network import Network
 from paring.quantization.retrain import Limits, retrain
-from paring.quantization.tables import ties
 from paring.train.devices import mixed_precision
 from paring.train.loop import Period, Progress
 from paring.train.teacher import Loss
@@ -30,7 +29,7 @@ def fine_tune(
 ) -> Network | None:
     """A copy in the state with the lowest loss on `held_out`; None if no state beat the original."""
     network = original.copy().requires_grad_()
-    for path in ties(network).values():  # the table isn't trained, and the two must stay equal
+    for path in network.ties().values():  # the table isn't trained, and the two must stay equal
         network.get_submodule(path).requires_grad_(False)
 
     def loss(lesson: Labelled) -> Tensor:

@@ -20,7 +20,7 @@ from paring.quantization.calibrate import calibrate_network
 from paring.quantization.compensate import compensate
 from paring.quantization.influence import measure_influence
 from paring.quantization.retrain import Limits, Rates, retrain
-from paring.quantization.tables import integer_table, ties
+from paring.quantization.tables import integer_table
 from paring.quantization.walk import Costs, Pair, Sample
 from paring.quantization.widths import Widths
 from paring.tasks.task import Task
@@ -59,7 +59,7 @@ class Stages:
     ) -> None:
         self.twin, self.blocks, self.task, self.held_out = twin, blocks, task, held_out
         self._batches, self._distinct, self._generator, self._progress = batches, distinct, generator, progress
-        self._ties = ties(twin)
+        self._ties = twin.ties()
         self._costs = Costs.measure(twin, blocks, held_out[0])
         self._calibrating_batches = 1
         self._compensating_seconds = [0.0] * len(blocks)

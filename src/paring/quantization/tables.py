@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from paring.graph.integers import IntegerTable
-from paring.graph.layers import Linear, Table
+from paring.graph.layers import Table
 from paring.graph.network import Network
 
 _SMALLEST_TABLE_ENTRIES = 1000  # smaller tables gain nothing
@@ -13,16 +13,6 @@ FINE_SHARE = 1 / 20  # of a table's entries
 
 def large_tables(network: Network) -> dict[str, Table]:
     return {path: table for path, table in network.find(Table).items() if len(table.weight) >= _SMALLEST_TABLE_ENTRIES}
-
-
-def ties(network: Network) -> dict[str, str]:
-    """The tables that are also a product's weight, and that product."""
-    return {
-        path: other
-        for path, table in network.find(Table).items()
-        for other, product in network.find(Linear).items()
-        if torch.equal(table.weight, product.weight)
-    }
 
 
 def quantize_tables(network: Network, bits: int, token_counts: Tensor | None = None) -> None:

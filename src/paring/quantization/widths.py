@@ -11,7 +11,7 @@ from paring.graph.capture import Batch
 from paring.graph.layers import Convolution, Product, Table
 from paring.graph.network import Network
 from paring.quantization.calibrate import to_nearest
-from paring.quantization.tables import FINE_SHARE, integer_table, large_tables, ties
+from paring.quantization.tables import FINE_SHARE, integer_table, large_tables
 from paring.quantization.weights import least_error
 from paring.runtime.precision import Precision
 from paring.tasks.task import Task
@@ -37,7 +37,7 @@ class Widths:
 
 
 def as_asked(network: Network, blocks: list[Block], asked: Precision) -> Widths:
-    products, tied = network.find(Product), ties(network)
+    products, tied = network.find(Product), network.ties()
     paths = [path for block in blocks for path in block.products]
     total = sum(products[path].weight.numel() for path in paths)
     ends = paths[-1:] if network.find(Table) else paths[:1] + paths[-1:]

@@ -14,9 +14,10 @@ from paring.runtime.encoding import SERVING_TOKENS, ArrayEncoder, ArrayInput, Te
 from paring.runtime.images import ImageEncoder, ImageInputs
 from paring.runtime.prompts import PromptEncoder, PromptInputs
 from paring.runtime.session import Feed
+from paring.runtime.tables import TableEncoder, TableInputs
 
-Encoder = TextEncoder | PromptEncoder | ImageEncoder | ArrayEncoder
-Inputs = TextInputs | PromptInputs | ImageInputs | dict[str, ArrayInput]
+Encoder = TextEncoder | PromptEncoder | ImageEncoder | TableEncoder | ArrayEncoder
+Inputs = TextInputs | PromptInputs | ImageInputs | TableInputs | dict[str, ArrayInput]
 Runner = Callable[[Feed], NDArray[Any]]
 
 _ROWS_AT_ONCE = 4096
@@ -27,6 +28,8 @@ _TOKENS_BETWEEN_LOOKS_AT_THE_CLOCK, _FEWEST_ROWS, _MOST_ROWS = 5120, 10, 100
 def open_encoder(folder: Path, inputs: Inputs) -> Encoder:
     if isinstance(inputs, ImageInputs):
         return ImageEncoder(inputs)
+    if isinstance(inputs, TableInputs):
+        return TableEncoder(inputs)
     if isinstance(inputs, dict):
         return ArrayEncoder(inputs)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))

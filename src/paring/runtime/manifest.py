@@ -19,7 +19,15 @@ MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "paring.safetensors"
 
 Kind = Literal[
-    "classifier", "embedder", "image-classifier", "tagger", "answerer", "language-model", "attention-student", "module"
+    "classifier",
+    "embedder",
+    "image-classifier",
+    "tagger",
+    "answerer",
+    "language-model",
+    "attention-student",
+    "table",
+    "module",
 ]
 
 

@@ -19,6 +19,7 @@ from paring.runtime.images import ImageEncoder
 from paring.runtime.manifest import MODEL_FILE, read_manifest
 from paring.runtime.prompts import PromptEncoder, single_texts
 from paring.runtime.session import Session
+from paring.runtime.tables import TableEncoder
 from paring.runtime.windows import Windows
 from paring.tasks import task_named
 from paring.tasks.task import Task
@@ -45,6 +46,8 @@ class Predictor:
 
     def predict(self, inputs: Any, *, text_column: Columns = None) -> Any:
         """For each row its label, labels, score, embedding, entities, answer or continuation; or the tensors."""
+        if isinstance(self.encoder, TableEncoder):
+            return self.task.predict(self.outputs(inputs))
         rows = self._rows(inputs, text_column)
         return self._task_for(rows).predict(np.concatenate(list(self._answers(rows))))
 
@@ -53,6 +56,8 @@ class Predictor:
 
         Outputs for each token are padded to the longest row.
         """
+        if isinstance(self.encoder, TableEncoder):
+            return np.concatenate(list(map(self.session, self.encoder.feeds(inputs))))
         rows = self._rows(inputs, text_column)
         if writer := self._writer:
             return np.stack([writer.read(writer.tokens(text)) for text in single_texts(rows)])
@@ -62,6 +67,8 @@ class Predictor:
 
     def columns(self, inputs: Any, *, text_column: Columns = None) -> Iterator[dict[str, NDArray[Any]]]:
         """Results as named columns, a few thousand rows at a time."""
+        if isinstance(self.encoder, TableEncoder):
+            return map(self.task.columns, map(self.session, self.encoder.feeds(inputs)))
         rows = self._rows(inputs, text_column)
         return map(self._task_for(rows).columns, self._answers(rows))
 

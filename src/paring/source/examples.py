@@ -9,12 +9,13 @@ from paring.runtime.encoders import Encoder
 from paring.runtime.encoding import ArrayEncoder, ArrayInput
 from paring.runtime.images import ImageEncoder
 from paring.runtime.prompts import PromptEncoder
+from paring.runtime.tables import TableEncoder
 from paring.tasks.task import model_inputs
 
 
 def made_up_batch(encoder: Encoder) -> Batch:
     """Three rows; if they are text, of different lengths."""
-    encoder = encoder.arrays if isinstance(encoder, ImageEncoder) else encoder
+    encoder = encoder.arrays if isinstance(encoder, ImageEncoder | TableEncoder) else encoder
     if isinstance(encoder, ArrayEncoder):
         return {name: _made_up(spec) for name, spec in encoder.inputs.items()}
     if isinstance(encoder, PromptEncoder):

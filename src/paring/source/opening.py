@@ -20,10 +20,12 @@ from paring.graph.network import Network, Whole
 from paring.runtime.encoding import TextInputs
 from paring.runtime.manifest import MANIFEST_FILE, Kind, Origin, read_manifest
 from paring.runtime.prompts import PromptInputs
+from paring.runtime.tables import TableEncoder, TableInputs
 from paring.source.decoder import Decoder
 from paring.source.reopen import LOADERS, load_network
 from paring.source.sentence import Fetch, read_embedder, read_json
 from paring.source.source import Source
+from paring.source.table import read_shape
 
 _FACTORY = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 _NO_CODE = {"trust_remote_code": False}
@@ -193,6 +195,9 @@ def _describe(model: Any, name: str, kind: Kind, fetch: Fetch, tokenizer: Any, p
 def _from_output(folder: Path) -> Source:
     manifest = read_manifest(folder)
     network = load_network(folder)
+    if isinstance(manifest.inputs, TableInputs):
+        shape, table = read_shape(folder), TableEncoder(manifest.inputs)
+        return Source(network, manifest.source, manifest.task, tuple(manifest.classes), config=shape, table=table)
     config = transformers.AutoConfig.from_pretrained(folder, **_NO_CODE) if "config.json" in manifest.files else None
     tokenizer, processor = _preprocessors(str(folder), _fetcher(str(folder)))
     source = Source(network, manifest.source, manifest.task, tuple(manifest.classes), tokenizer, config, processor)

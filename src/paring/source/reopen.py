@@ -19,6 +19,7 @@ from paring.source.decoder import Decoder
 from paring.source.edits import put_together
 from paring.source.examples import made_up_batch
 from paring.source.sentence import Embedder
+from paring.source.table import NETWORK_FILE, read_network
 
 # transformers' class for each kind of original.
 LOADERS = {
@@ -46,6 +47,8 @@ def load_network(folder: Path, module: nn.Module | None = None) -> Network:
         skeleton = _skeleton(folder, manifest) if module is None else copy.deepcopy(module)
         example = made_up_batch(open_encoder(folder, manifest.inputs))
         network = recapture(skeleton.float().eval().cpu(), example, list(manifest.edits.units), manifest.outputs)
+    if NETWORK_FILE in manifest.files:  # a table's network as it was trained, with no edits
+        return network.eval()
     try:
         put_together(network, manifest.edits, safetensors.torch.load_file(folder / WEIGHTS_FILE))
     except (KeyError, IndexError, RuntimeError, OSError, safetensors.SafetensorError) as error:
@@ -60,6 +63,8 @@ def _skeleton(folder: Path, manifest: Manifest) -> nn.Module:
         return AttentionStudent(manifest.source.design)
     if manifest.source.kind == "module":
         raise InputError(f"{folder} was made from your own module. Open it with paring.load_torch(folder, module).")
+    if manifest.source.kind == "table":
+        return read_network(folder, trained=NETWORK_FILE in manifest.files)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     model = getattr(transformers, LOADERS[manifest.source.kind]).from_config(config, trust_remote_code=False)
     if manifest.source.pooling:

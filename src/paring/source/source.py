@@ -18,6 +18,7 @@ from paring.runtime.encoding import ArrayEncoder, ArrayInput, TextEncoder, TextI
 from paring.runtime.images import ImageEncoder
 from paring.runtime.manifest import Origin
 from paring.runtime.prompts import PromptEncoder, PromptInputs
+from paring.runtime.tables import TableEncoder
 from paring.source.decoder import Decoder
 from paring.source.preprocessor import read_preprocessor
 from paring.source.sentence import Embedder
@@ -38,6 +39,7 @@ class Source:
     image_processor: Any = None
     max_length: int | None = None
     prompts: PromptInputs | None = None  # of a language model that Paring has made
+    table: TableEncoder | None = None  # of a table model
 
     @property
     def callable(self) -> nn.Module:
@@ -46,6 +48,8 @@ class Source:
 
     def encoder(self, rows: Rows, max_length: int | None) -> Encoder:
         """How these rows become the module's inputs."""
+        if self.table:
+            return self.table
         if self.task == "generation":
             return self._prompt_encoder(max_length)
         if rows.is_images:
