@@ -132,7 +132,9 @@ def test_a_self_attention_student_learns_from_a_convolutional_teacher_and_is_pru
     assert paring.quantize(folder, inputs, weight_bits=8, effort="none").report.quality.compressed > 95
 
 
-def test_a_fresh_student_of_the_users_own_learns_beside_an_online_teacher(pictures, tmp_path):
+def test_a_fresh_student_of_the_users_own_learns_beside_an_online_teacher(pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr(distilling, "_FEWEST_LESSONS", 600)
+
     class Student(nn.Module):
         def __init__(self):
             super().__init__()

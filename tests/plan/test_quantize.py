@@ -130,11 +130,12 @@ def test_a_sample_that_is_not_finite_is_named():
         paring.quantize(models.perceptron(16, 8, 2), inputs)
 
 
-def test_a_model_that_overflows_on_a_sample_is_refused():
+@pytest.mark.parametrize(("first", "cause"), [(0, "on rows of the data"), (50, "after 0")])
+def test_a_model_that_overflows_on_a_sample_is_refused(first, cause):
     model, inputs = models.perceptron(16, 32, 32, 2), torch.randn(200, 16)
-    inputs[:150] *= 1e37
+    inputs[first:] *= 1e37
     model[0].weight.data *= 100
-    with pytest.raises(paring.InputError, match="NaN or infinity after 0"):
+    with pytest.raises(paring.InputError, match=f"NaN or infinity {cause}"):
         paring.quantize(model, inputs, torch.randn(30, 16), time="40s")
 
 

@@ -52,6 +52,8 @@ def capture(
     batches = [example, *checks]
     with explained("fails on the data", "Check that the data is what its forward takes."):
         expected = [counted(wrapped.first(batch), batch) for batch in batches]
+    if not all(output.isfinite().all() for output in expected):
+        raise InputError("The original model gives NaN or infinity on rows of the data. Repair it or them.")
     program = export_program(wrapped, example)
     for batch in [] if cache_inputs(example) else _other_lengths(program, example):
         with suppress(Exception):  # the model itself may not take that length

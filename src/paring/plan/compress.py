@@ -77,7 +77,7 @@ def run(
     job = prepare(model, data, eval_data, options, tokenizer, image_processor)
     if isinstance(job.task, Generation):
         raise InputError(
-            f"{job.source.origin.name} is a language model, which compress doesn't take. Use quantize or distill."
+            f"{job.source.origin.name} is a language model, which compress can't do. Use paring quantize or distill."
         )
     with tempfile.TemporaryDirectory(prefix="paring-") as folder:
         with working(options.threads):
