@@ -31,7 +31,7 @@ class Case:
 
 CASES = {
     "resnet18-w8a8": Case(RESNET, PHOTOS, "--weight-bits 8 --time 2m"),
-    "resnet18-w4a8": Case(RESNET, PHOTOS, "--weight-bits 4 --time 5m"),
+    "resnet18-w4a8": Case(RESNET, PHOTOS, "--weight-bits 4 --time 570s"),
     **{f"resnet18-w{bits}a8": Case(RESNET, PHOTOS, f"--weight-bits {bits} --time 4m {ONE_CORE}") for bits in (3, 2)},
     "resnet18-w4a4": Case(RESNET, PHOTOS, "--weight-bits 4 --activation-bits 4 --time 6m"),
     "distilbert-w4a8": Case(DISTILBERT, SST2, "--weight-bits 4 --time 3m"),
