@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from fractions import Fraction
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ class Reader:
     def __init__(self, network: Network, name: str, moments: Moments) -> None:
         self._network, self._name = network, name
         self._product: Product = getattr(network.body, name)
-        self._layout = tuple((bundle, scale / scale) for bundle, scale in network.coupling.readers[name])
+        self._layout = tuple((bundle, Fraction(1)) for bundle, _ in network.coupling.readers[name])
         groups, channels = self._product.form.groups, len(moments.mean)
         weight = spread_out(self._product.weight.detach(), groups)
         self._matrix = weight.reshape(len(weight), channels, -1).transpose(1, 2).flatten(0, 1)
@@ -32,9 +33,7 @@ class Reader:
 
     def refit_of(self, bundle: Bundle) -> Refit:
         """For the bundle alone, as if the product read nothing else."""
-        nothing = {name: torch.zeros(0, dtype=torch.long) for name, _ in self._layout if name != bundle.name}
-        own = self._columns(nothing)[: bundle.units * bundle.size]
-        moments = self._moments
+        own, moments = self._columns_of(bundle), self._moments
         effect = moments.effect[own].view(bundle.units, -1).sum(1)
         part = Moments(moments.mean[own], moments.covariance[own][:, own], effect, moments.tokens)
         return Refit(self._matrix[:, own], part)
@@ -53,9 +52,12 @@ class Reader:
     def momentum_of(self, bundle: Bundle, momentum: Tensor) -> Tensor:
         """For each unit, the mean size of the momentum of the weights that read it, on the weights' own scale."""
         sizes = spread_out(momentum.abs(), self._product.form.groups).reshape(len(momentum), self._matrix.shape[1], -1)
-        nothing = {name: torch.zeros(0, dtype=torch.long) for name, _ in self._layout if name != bundle.name}
-        own = sizes.mean((0, 2))[self._columns(nothing)[: bundle.units * bundle.size]]
+        own = sizes.mean((0, 2))[self._columns_of(bundle)]
         return own.view(bundle.units, -1).mean(1) * self._product.weight.detach().square().mean().sqrt()
+
+    def _columns_of(self, bundle: Bundle) -> Tensor:
+        nothing = {name: torch.zeros(0, dtype=torch.long) for name, _ in self._layout if name != bundle.name}
+        return self._columns(nothing)[: bundle.units * bundle.size]
 
     def _columns(self, kept: Mapping[str, Tensor]) -> Tensor:
         return places(self._layout, self._network.channels, kept).to(self._matrix.device)

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from paring.errors import InputError, first_line
 from paring.graph.calling import Flat
-from paring.graph.channels import Coupling, gathered, places, remade, spread_out
+from paring.graph.channels import Coupling, gathered, keep_channels, places, remade, spread_out
 from paring.graph.flatten import flatten
 from paring.graph.lift import lift
 from paring.graph.network import Network
@@ -92,17 +92,14 @@ def _cuts_cleanly(network: Network, example: Batch) -> bool:
     if not network.bundles():
         return True
     cut, silenced = network.copy(sharing=network), network.copy(sharing=network)
-    kept = {}
-    for bundle in network.bundles():
-        by_part = torch.arange(bundle.units * bundle.size).view(bundle.parts, -1)
-        kept[bundle.name] = by_part[:, : -bundle.size].flatten()
+    kept = {it.name: it.first_channels((it.units - it.parts) * it.size) for it in network.bundles()}
     for name, layout in network.coupling.readers.items():
         if kept.keys() & dict(layout):
             product = getattr(network.body, name)
             weight, read = spread_out(product.weight, product.form.groups), places(layout, network.channels, kept)
             weight = torch.zeros_like(weight).index_copy_(1, read, weight[:, read])
             setattr(silenced.body, name, remade(product, gathered(weight, product.form.groups), product.bias))
-    cut.resize_bundles({name: len(channels) for name, channels in kept.items()})
+    keep_channels(cut.body, network.coupling, kept)
     return _gives(cut, lambda outputs, _: outputs, example, silenced(**example))
 
 

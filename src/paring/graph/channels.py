@@ -22,6 +22,10 @@ class Bundle:
     size: int = 1  # the channels in a unit
     parts: int = 1
 
+    def first_channels(self, count: int) -> Tensor:
+        """This many, taken evenly from the start of each part."""
+        return torch.arange(self.units * self.size).view(self.parts, -1)[:, : count // self.parts].flatten()
+
 
 @dataclass(frozen=True)
 class Coupling:

@@ -70,7 +70,7 @@ class Network(nn.Module):
     def resize_bundles(self, channels: Mapping[str, int]) -> None:
         """Leave these bundles with as many channels, whichever they are."""
         kept = {
-            it.name: torch.arange(it.units * it.size).view(it.parts, -1)[:, : channels[it.name] // it.parts].flatten()
+            it.name: it.first_channels(channels[it.name])
             for it in self.bundles()
             if channels.get(it.name, it.units * it.size) != it.units * it.size
         }

@@ -42,8 +42,8 @@ class Budget:
     margin: float = 0.0
     binding: bool = True  # or else one that no model meets is only approached
 
-    def of(self, network: Network, file: Callable[[], Path]) -> float:
-        return self.measure(network, file()) if self.measure else cost_of(network, self.pricing)
+    def of(self, network: Network, file: Path) -> float:
+        return self.measure(network, file) if self.measure else cost_of(network, self.pricing)
 
 
 def budgets_of(
@@ -144,7 +144,7 @@ class Plan:
         return not self._verified
 
     def unmet(self, network: Network, file: Path) -> str | None:
-        values = {it: it.of(network, lambda: file) for it in self._budgets}
+        values = {it: it.of(network, file) for it in self._budgets}
         missed = [
             f"{it.option} isn't met: the student {it.words(value)}." for it, value in values.items() if value > it.goal
         ]
@@ -164,7 +164,7 @@ class Plan:
 
     def _measured(self, network: Network, budgets: list[Budget]) -> dict[Budget, float]:
         file = self._export(network) if any(it.measure for it in budgets) else Path()
-        return {it: it.of(network, lambda: file) for it in budgets}
+        return {it: it.of(network, file) for it in budgets}
 
 
 @torch.no_grad()
