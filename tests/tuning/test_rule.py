@@ -100,7 +100,8 @@ def test_a_stopper_stops_at_its_target_and_counts_earlier_trials():
     assert len(study.trials) == before + 3
 
 
-def test_a_stopper_takes_failed_pruned_and_infinite_trials_and_threads():
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_stopper_takes_failed_pruned_and_infinite_trials_and_threads(threads):
     def awkward(trial):
         value = bowl(trial)
         if trial.number % 7 == 0:
@@ -108,6 +109,9 @@ def test_a_stopper_takes_failed_pruned_and_infinite_trials_and_threads():
         return {1: float("nan"), 2: float("inf"), 3: -float("inf")}.get(trial.number % 7, value)
 
     stopper = paring.Stopper(200)
-    study = stopped(awkward, stopper, n_jobs=2)
-    assert len(study.trials) < 200
+    study = stopped(awkward, stopper, n_jobs=threads)
+    # With threads, Optuna seeds its sampler anew, and a trial may still be running when the stop comes.
+    first_stop = next(decision for decision in stopper.decisions if decision.stop)
+    assert first_stop.evidence.trials <= len(study.trials) < (200 if threads == 1 else 300)
+    assert len(stopper.decisions) == len(study.trials)
     assert all(decision.evidence.gain is None or 0 < decision.evidence.gain < np.inf for decision in stopper.decisions)
