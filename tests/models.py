@@ -118,6 +118,12 @@ def language_model(family):
     return stirred(transformers.LlamaForCausalLM(config))
 
 
+def encoder_decoder(**changes):
+    sizes = {"vocab_size": len(VOCABULARY), "d_model": 32, "d_kv": 8, "num_heads": 2, "d_ff": 128, "num_layers": 1}
+    config = transformers.T5Config(**sizes | changes, eos_token_id=3, pad_token_id=0, decoder_start_token_id=0)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
 def with_statistics(model):
     """Batch norms that do something."""
     for norm in model.modules():

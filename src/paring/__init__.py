@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from paring.plan.compress import compress
     from paring.plan.distill import distill
     from paring.plan.evaluate import evaluate
+    from paring.plan.experts import to_experts
     from paring.plan.quantize import quantize
     from paring.plan.result import Result
     from paring.runtime.predictor import Predictor, load
@@ -40,6 +41,7 @@ __all__ = [
     "load_torch",
     "profile",
     "quantize",
+    "to_experts",
     "tune",
 ]
 
@@ -49,6 +51,7 @@ _HOMES = {
     "profile": "paring.hardware.profile",
     "evaluate": "paring.plan.evaluate",
     "quantize": "paring.plan.quantize",
+    "to_experts": "paring.plan.experts",
     "Result": "paring.plan.result",
     "Predictor": "paring.runtime.predictor",
     "load": "paring.runtime.predictor",

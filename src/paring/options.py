@@ -1,4 +1,4 @@
-"""The options of `compress`, `distill` and `quantize`, with one set of defaults for Python and the command line."""
+"""The options of the commands that make a model, with one set of defaults for Python and the command line."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from paring.errors import InputError
 
@@ -14,6 +14,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) *([smh])")
 _GROUP_SIZES = (16, 32, 64, 128, 256)
 EFFORTS = {"none": 0, "low": 50, "medium": 300, "high": 2000}  # the most steps of retraining for each block
+RouterKind = Literal["flat", "tree", "chain"]
 ATTENTION = "attention"  # the --student that Paring designs itself
 
 
@@ -181,14 +182,37 @@ class DistillOptions(Options):
         return next((name for name, value in asked.items() if value), None)
 
 
-def seconds_of(duration: str | float, option: str) -> float:
+@dataclass(frozen=True, kw_only=True)
+class ExpertOptions(Options):
+    active: float = 0.25
+    router: RouterKind = "flat"
+    refine: str | float | None = None  # None: up to a thousand steps, within `time`
+    expert_size: int | None = None  # None: by the tokens in a served batch
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.active <= 1:
+            raise InputError(f"--active is a share of the neurons, over 0 and at most 1; got {self.active}.")
+        for name, allowed in (("router", get_args(RouterKind)), ("expert_size", (None, *_GROUP_SIZES))):
+            if (value := getattr(self, name)) not in allowed:
+                names = ", ".join(map(str, filter(None, allowed)))
+                raise InputError(f"--{name.replace('_', '-')} must be one of {names}; got {value}.")
+        if self.seconds <= self.refine_seconds < math.inf:
+            raise InputError(f"--refine is a part of --time, so it must be under {self.time}; got {self.refine}.")
+
+    @property
+    def refine_seconds(self) -> float:
+        return math.inf if self.refine is None else seconds_of(self.refine, "--refine", may_be_zero=True)
+
+
+def seconds_of(duration: str | float, option: str, may_be_zero: bool = False) -> float:
     if isinstance(duration, str):
         text = duration.strip().lower()
-        if not text or _DURATION.sub("", text).strip():
+        if text != "0" and (not text or _DURATION.sub("", text).strip()):
             raise InputError(f"{option} needs a unit, as in 90s, 20m or 1h30m; got {duration!r}.")
         seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in _DURATION.findall(text))
     else:
         seconds = float(duration)
-    if not 0 < seconds < math.inf:
-        raise InputError(f"{option} must be more than zero; got {duration}.")
+    if not 0 <= seconds < math.inf or not (seconds or may_be_zero):
+        raise InputError(f"{option} must be {'at least' if may_be_zero else 'more than'} zero; got {duration}.")
     return seconds

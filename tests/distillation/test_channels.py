@@ -123,7 +123,7 @@ def test_coupled_channels_go_together_on_fast_widths_and_export_and_reopen(make,
     file = models.exported(original, network, tmp_path, images())
     torch.testing.assert_close(models.run_file(file, inputs), network(**inputs), atol=1e-4, rtol=1e-4)
     reopened = recapture(make().eval(), images(), [])
-    put_together(reopened, *take_apart(network))
+    put_together(reopened, *take_apart(network), {})
     torch.testing.assert_close(reopened(**inputs), network(**inputs))
     torch.testing.assert_close(original(**inputs), model(inputs["x"]), atol=1e-4, rtol=1e-4)
 

@@ -154,5 +154,5 @@ def test_a_network_cut_both_ways_exports_and_reopens_to_the_same_answers(source,
     quantize_products(network, batches(1))
     edits, tensors = take_apart(network)
     reopened = recapture(source[0], models.batch(8, 3, 5), list(edits.units))
-    put_together(reopened, edits, tensors)
+    put_together(reopened, edits, tensors, {})
     torch.testing.assert_close(reopened(**inputs), network(**inputs))

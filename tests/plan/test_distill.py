@@ -15,13 +15,13 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import paring
-from paring.distillation.rates import FRESH_RATE, PRETRAINED_RATE, rate_for
 from paring.graph.layers import Linear
 from paring.hardware import profile
 from paring.hardware.table import KINDS, LatencyTable, Timing
 from paring.plan import distilling, latency, pricing
 from paring.plan.job import prepare
 from paring.plan.original import captured
+from paring.train.rates import FRESH_RATE, PRETRAINED_RATE, rate_for
 
 
 @pytest.fixture(autouse=True)

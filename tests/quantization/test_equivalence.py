@@ -113,7 +113,7 @@ def test_attention_and_feed_forward_layers_agree_and_reopen(precision, tmp_path)
     assert_all_agree(network, models.exported(original, network, tmp_path), inputs)
     edits, tensors = take_apart(network)
     reopened = recapture(models.bert(), models.batch(8, 3, 5), list(edits.units))
-    put_together(reopened, edits, tensors)
+    put_together(reopened, edits, tensors, {})
     torch.testing.assert_close(reopened(**inputs), network(**inputs), atol=0, rtol=0)
 
 

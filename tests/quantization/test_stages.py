@@ -11,13 +11,13 @@ from paring.graph.blocks import run_blocks, split_into_blocks
 from paring.graph.integers import IntegerProduct
 from paring.graph.rounding import Range
 from paring.quantization import retrain as retraining
-from paring.quantization.retrain import Limits, retrain
 from paring.quantization.stages import Stages
 from paring.quantization.weights import spanning
 from paring.quantization.widths import Sensitivity, as_asked, weight_bytes
 from paring.runtime.precision import Precision
 from paring.tasks import Classification
 from paring.train.loop import Period
+from paring.train.retrain import Limits, retrain
 
 AMPLE = 1e5  # seconds
 

@@ -12,7 +12,7 @@ from paring.cli import table
 from paring.cli.arguments import BAD_INPUT, NOT_MET, Json, Output, option
 from paring.cli.tuning import tune
 from paring.errors import InputError
-from paring.options import ATTENTION, DistillOptions, Options, QuantizeOptions
+from paring.options import ATTENTION, DistillOptions, ExpertOptions, Options, QuantizeOptions
 
 app = typer.Typer(
     help="Make a trained model smaller and faster, and prove it on the file that you ship.",
@@ -43,7 +43,8 @@ Threads = Annotated[int | None, option("The threads to train with; by default al
 Device = Annotated[str | None, option("Where to train; by default a GPU if there is one.")]
 Seed = Annotated[int, option("Seeds the splits, batches and augmentation.")]
 TaskName = Annotated[
-    str | None, option("classification, multi-label, scoring, embedding, tokens, answers, generation or tensors.")
+    str | None,
+    option("classification, multi-label, scoring, embedding, tokens, answers or tensors; by default the model's own."),
 ]
 Target = Annotated[Path | None, option("The latency table of the machine that will serve it, from `paring profile`.")]
 FineTune = Annotated[str | None, option("First train the float model on the labels, for this much of --time.")]
@@ -161,6 +162,40 @@ def quantize(
 
 
 @app.command()
+def experts(
+    model: ModelName,
+    data: Data,
+    output: Output,
+    eval_data: EvalData = None,
+    active: Annotated[float, option("The share of the feed-forward neurons that a token runs.")] = ExpertOptions.active,
+    router: Annotated[
+        str, option("flat, tree (coarse to fine) or chain (from layer to layer).")
+    ] = ExpertOptions.router,
+    refine: Annotated[
+        str | None, option("How much of --time to train for, without labels; 0s for none. By default, 1,000 steps.")
+    ] = None,
+    expert_size: Annotated[
+        int | None, option("The neurons in an expert, from 16 to 256; by default 32 for few tokens a call, else 128.")
+    ] = ExpertOptions.expert_size,
+    max_drop: MaxDrop = Options.max_drop,
+    metric: MetricName = None,
+    batch_size: BatchSize = Options.batch_size,
+    serve_threads: ServeThreads = Options.serve_threads,
+    max_length: MaxLength = Options.max_length,
+    time: Time = str(Options.time),
+    threads: Threads = Options.threads,
+    device: Device = Options.device,
+    seed: Seed = Options.seed,
+    task: TaskName = Options.task,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = Options.label_column,
+    as_json: Json = False,
+) -> None:
+    """Split the feed-forward layers into experts, of which each token runs only a few."""
+    _make(model, data, eval_data, output, ExpertOptions.among(locals()), as_json)
+
+
+@app.command()
 def demo(output: Output = Path("paring-demo"), time: Time = "3m") -> None:
     """Compress a real sentence embedder, on the text of Python's own documentation."""
     from paring.cli.demo import DEMO_MODEL, demo_sentences
@@ -236,7 +271,7 @@ def _make(model: str, data: Any, eval_data: Path | None, output: Path, options: 
     for path in (data, eval_data):
         if isinstance(path, Path) and not path.is_dir():
             check_file(path)
-    from paring.plan import compress, distill, quantize
+    from paring.plan import compress, distill, experts, quantize
     from paring.train.loop import Period
 
     with countdown(start, options.seconds) as progress:
@@ -245,6 +280,8 @@ def _make(model: str, data: Any, eval_data: Path | None, output: Path, options: 
             result = quantize.run(model, data, eval_data, options, period, progress)
         elif isinstance(options, DistillOptions):
             result = distill.run(model, data, eval_data, options, period, progress)
+        elif isinstance(options, ExpertOptions):
+            result = experts.run(model, data, eval_data, options, period, progress)
         else:
             result = compress.run(model, data, eval_data, options, period, progress)
         result.save(output)

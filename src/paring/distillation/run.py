@@ -10,12 +10,12 @@ from torch import Tensor
 from paring.distillation.budget import Pricing, cost_of
 from paring.distillation.cuts import Cutter
 from paring.distillation.momentum import Momenta
-from paring.distillation.rates import PRETRAINED_RATE, trained_together
 from paring.distillation.sparse import SparseMomentum
 from paring.graph.network import Network
 from paring.options import Sparsity
 from paring.train.lessons import Lessons
 from paring.train.loop import AfterStep, Period, Progress, train
+from paring.train.rates import PRETRAINED_RATE, trained_together
 
 _CUTTING_SHARE = 0.65  # of a stage; the rest only trains, at a falling rate
 _REGROWN_SHARE = 0.04  # of the budget at the start; it falls to zero

@@ -1,6 +1,6 @@
 """Each of Paring's modules as ONNX Runtime operators."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, reduce
 
 import numpy as np
@@ -8,15 +8,16 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from paring.export import decoding
+from paring.export import decoding, experts
 from paring.export.builder import RUNTIME_DOMAIN, Builder
 from paring.export.decoding import MASKED_SCORE
-from paring.export.products import AnyProduct, add, convolve, encode, look_up, multiply
+from paring.export.products import add, convolve, encode, linear, look_up, multiply
 from paring.graph.decoding import Attention, RmsNorm, Rotary
 from paring.graph.embeddings import Embeddings
+from paring.graph.feed_forward import FeedForward
 from paring.graph.integers import IntegerProduct, IntegerTable, TiedTable
 from paring.graph.layers import Product, Sum, Table, Window
-from paring.graph.stack import Heads, Neurons, Stack, Sublayer
+from paring.graph.stack import Heads, Stack, Sublayer
 
 
 @torch.no_grad()
@@ -24,12 +25,14 @@ def emit(build: Builder, part: nn.Module, inputs: list[ir.Value]) -> ir.Value:
     match part:
         case Stack():
             return _stack(build, part, *inputs)
+        case FeedForward():
+            return experts.feed_forward(build, part, *inputs)
         case Embeddings():
             return _embeddings(build, part, inputs)
         case Product(form=Window() as window) | IntegerProduct(form=Window() as window):
             return convolve(build, part, window, inputs[0])
         case Product() | IntegerProduct():
-            return _linear(build, part, inputs[0])
+            return linear(build, part, inputs[0])
         case Sum():
             return add(build, part, inputs)
         case Attention():
@@ -70,10 +73,6 @@ def _integer_table(build: Builder, table: IntegerTable, ids: ir.Value) -> ir.Val
     return build.op("Add", build.op("Mul", found, build.op("Gather", table.scale, ids)), table.mean)
 
 
-def _linear(build: Builder, linear: AnyProduct | None, values: ir.Value) -> ir.Value:
-    return multiply(build, linear, encode(build, linear, values)) if linear else values
-
-
 @dataclass(frozen=True)
 class _Packing:
     """As `paring.graph.stack.Packing`, with the mask as a term (rows, 1, 1, length) to add to scores."""
@@ -82,6 +81,7 @@ class _Packing:
     slots: ir.Value
     first: ir.Value
     score_mask: ir.Value
+    best: dict[str, ir.Value | None] = field(default_factory=dict)
 
 
 def _packing(build: Builder, stack: Stack, padded: ir.Value, mask: ir.Value | None) -> _Packing:
@@ -102,10 +102,10 @@ def _packing(build: Builder, stack: Stack, padded: ir.Value, mask: ir.Value | No
 def _stack(build: Builder, stack: Stack, padded: ir.Value, mask: ir.Value | None = None) -> ir.Value:
     packing = _packing(build, stack, padded, mask)
     outer_width = stack.entry.weight.shape[1] if stack.entry else stack.width
-    stream = _linear(build, stack.entry, _pack(build, padded, outer_width, packing))
+    stream = linear(build, stack.entry, _pack(build, padded, outer_width, packing))
     for index, layer in enumerate(stack.sublayers):
         stream = _sublayer(build, layer, stream, packing, narrow=index == stack.narrows_at)
-    stream = _linear(build, stack.exit, stream)
+    stream = linear(build, stack.exit, stream)
     if stack.narrows_at < len(stack.layers):
         return build.op("Unsqueeze", stream, [1])
     return build.op("Gather", stream, packing.slots)
@@ -117,12 +117,13 @@ def _pack(build: Builder, padded: ir.Value, width: int, packing: _Packing) -> ir
 
 def _sublayer(build: Builder, layer: Sublayer, stream: ir.Value, packing: _Packing, narrow: bool) -> ir.Value:
     if layer.units:
-        encoded = encode(build, layer.expand, _norm(build, layer.norm_before, stream))
+        normed = _norm(build, layer.norm_before, stream)
         if isinstance(layer.mixer, Heads):
-            mixed = _attention(build, layer, layer.mixer, encoded, packing, narrow)
+            mixed = _attention(build, layer, layer.mixer, encode(build, layer.expand, normed), packing, narrow)
+            branch = linear(build, layer.project, mixed)
         else:
-            mixed = _activation(build, layer.mixer, multiply(build, layer.expand, encoded))
-        branch = _linear(build, layer.project, mixed)
+            previous = packing.best.get(layer.experts.routing.follows or "") if layer.experts else None
+            branch, packing.best[layer.name] = experts.branch(build, layer, normed, previous)
     else:
         branch = build.constant(layer.project.bias)
     if narrow:
@@ -134,16 +135,6 @@ def _norm(build: Builder, norm: nn.LayerNorm | None, values: ir.Value) -> ir.Val
     if norm is None:
         return values
     return build.op("LayerNormalization", values, norm.weight, norm.bias, epsilon=norm.eps)
-
-
-def _activation(build: Builder, neurons: Neurons, values: ir.Value) -> ir.Value:
-    match neurons.activation:
-        case "relu":
-            return build.op("Relu", values)
-        case "silu":
-            return build.op("Mul", values, build.op("Sigmoid", values))
-        case name:
-            return build.op("Gelu", values, approximate="tanh" if name == "gelu_tanh" else "none")
 
 
 def _attention(

@@ -17,18 +17,22 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from paring.errors import InputError, first_line
+from paring.export.branching import encode_once
 from paring.export.builder import OPSETS, Builder
 from paring.export.kernels import emit
 from paring.export.products import multiply_by_table
 from paring.graph.capture import Batch, export_program
 from paring.graph.embeddings import Embeddings
+from paring.graph.experts import Experts
+from paring.graph.feed_forward import FeedForward
 from paring.graph.integers import TiedTable
 from paring.graph.layers import Convolution, Linear, Table
 from paring.graph.network import Network
 from paring.graph.stack import Stack
-from paring.runtime.prompts import cache_inputs
+from paring.runtime.prompts import cache_inputs, text_caches
 from paring.runtime.session import PAST, PRESENT
 from paring.tasks.outputs import Outputs
+from paring.tasks.sequences import ANSWER_IDS
 
 # A protocol buffer holds at most 2 GB. Past this, the weights go in a file beside the model.
 EXTERNAL_DATA_BYTES = 1_900_000_000
@@ -47,6 +51,8 @@ class _StandIn(nn.Module):
             shape.append(part.weight.shape[1])
         elif isinstance(part, Linear):
             shape[-1] = len(part.weight)
+        elif isinstance(part, FeedForward):
+            shape[-1] = len(part.project.weight) + part.hands_on
         elif isinstance(part, Convolution):
             axes = zip(shape[2:], part.weight.shape[2:], *astuple(part.form)[:3], strict=True)
             sizes = [(size + 2 * pad - gap * (reach - 1) - 1) // stride + 1 for size, reach, stride, pad, gap in axes]
@@ -64,8 +70,12 @@ class Exporter:
     """Writes any pruned or quantized descendant of one float network."""
 
     def __init__(self, network: Network, example: Batch, output_name: str) -> None:
-        self._network, self._example, self._output_name = network.copy(sharing=network), example, output_name
+        self._network, self.example, self._output_name = network.copy(sharing=network), example, output_name
         self._skeletons: dict[tuple[int, ...], Any] = {}
+
+    def of(self, network: Network) -> "Exporter":
+        """For a descendant with a graph of its own."""
+        return Exporter(network, self.example, self._output_name)
 
     def prepare(self, network: Network) -> Any:
         """The skeleton for a network with these channels. It holds sizes and constants, so each cut needs its own."""
@@ -74,7 +84,7 @@ class Exporter:
         if key not in self._skeletons:
             resized = self._network.copy(sharing=self._network)
             resized.resize_bundles(network.channels)
-            skeleton, example = resized.body, self._example
+            skeleton, example = resized.body, self.example
             for name, constant in constants.items():
                 setattr(skeleton, name, constant)
             for name in {node.target for node in skeleton.graph.find_nodes(op="call_module")}:
@@ -106,9 +116,8 @@ class Exporter:
         model.opset_imports.update(OPSETS)
         passes.RemoveUnusedNodesPass()(model)
         parts = [node.target for node in network.body.graph.find_nodes(op="call_module")]
-        if (
-            len(set(parts)) < len(parts) or tied or network.find(TiedTable)
-        ):  # a weight that is read twice is stored once
+        # A weight that is read twice is stored once.
+        if len(set(parts)) < len(parts) or tied or any(isinstance(it, TiedTable | Experts) for it in network.modules()):
             passes.DeduplicateHashedInitializersPass()(model)
         return save(model, path)
 
@@ -124,7 +133,11 @@ def convert(program: ExportedProgram, input_names: list[str], output_name: str, 
             converted = torch.onnx.export(
                 program,
                 input_names=input_names,
-                output_names=[*joined, *names, *(name.replace(PAST, PRESENT) for name in caches)],
+                output_names=[
+                    *joined,
+                    *names,
+                    *(name.replace(PAST, PRESENT) for name in (*caches, *text_caches(caches))),
+                ],
                 opset_version=OPSETS[""],
                 verbose=False,
             )
@@ -140,13 +153,16 @@ def convert(program: ExportedProgram, input_names: list[str], output_name: str, 
     for value in model.graph.inputs:
         assert value.shape is not None
         length = "past_length" if value.name in caches else "length"
-        length = "total_length" if caches and value.name == "attention_mask" else length
+        masks = [name for name in input_names if name.endswith("attention_mask")]
+        length = "total_length" if caches and value.name == masks[-1] else length
+        length = "answer_length" if caches and value.name == ANSWER_IDS else length
         sizes = [size if isinstance(size, int) else length for size in value.shape]
         value.shape = ir.Shape(["batch", *sizes[1:]])
     return model
 
 
 def save(model: ir.Model, path: Path) -> Path:
+    encode_once(model)
     weights = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     path.parent.mkdir(parents=True, exist_ok=True)
     ir.save(model, path, external_data=f"{path.name}.data" if weights > EXTERNAL_DATA_BYTES else None)

@@ -14,6 +14,7 @@ from paring.export.packing import code_bytes, float_weight, nibble_pairs, shift
 from paring.graph.integers import IntegerProduct, IntegerSum, TiedTable
 from paring.graph.layers import Product, Sum, Window
 from paring.graph.rounding import in_groups, to_nibbles
+from paring.runtime.precision import Precision
 
 AnyProduct = Product | IntegerProduct
 _ALL = slice(None)
@@ -54,6 +55,10 @@ def multiply(build: Builder, product: AnyProduct, encoded: ir.Value, outputs: sl
     )
 
 
+def linear(build: Builder, product: AnyProduct | None, values: ir.Value) -> ir.Value:
+    return multiply(build, product, encode(build, product, values)) if product else values
+
+
 def _steps(build: Builder, product: IntegerProduct, codes: Tensor) -> ir.Value:
     """Symmetric codes as the signed integers that the kernel multiplies by."""
     split = product.precision.split
@@ -85,23 +90,31 @@ def _grouped_codes(build: Builder, product: IntegerProduct, outputs: slice) -> i
     return shift(build, nibble_pairs(build, codes, precision.stored_bits), precision.split - 1, "LEFT")
 
 
+def grouped_operands(build: Builder, product: IntegerProduct, outputs: slice) -> list[ir.Value]:
+    """The codes, scales and zeros, as the kernels for groups take them."""
+    zeros = _zeros(product, outputs)
+    zeros = to_nibbles(zeros) if product.precision.kernel_bits == 4 else zeros
+    return [_grouped_codes(build, product, outputs), _scales(build, product, outputs), build.constant(zeros)]
+
+
+def accuracy_level(precision: Precision) -> int:
+    return _INT8_ACTIVATIONS if precision.activation_bits == 8 else _FLOAT_ACTIVATIONS
+
+
 def _in_groups(build: Builder, product: IntegerProduct, values: ir.Value, outputs: slice) -> ir.Value:
-    precision, bias, zeros = product.precision, product.bias[outputs], _zeros(product, outputs)
-    narrow = precision.kernel == "4-bit groups"
+    precision, bias = product.precision, product.bias[outputs]
     return build.op(
         "MatMulNBits",
         values,
-        _grouped_codes(build, product, outputs),
-        _scales(build, product, outputs),
-        to_nibbles(zeros) if narrow else zeros,
+        *grouped_operands(build, product, outputs),
         None,
         bias,
         domain=RUNTIME_DOMAIN,
         K=product.weight.shape[1],
         N=len(bias),
-        bits=4 if narrow else 8,
+        bits=precision.kernel_bits,
         block_size=precision.group,
-        accuracy_level=_INT8_ACTIVATIONS if precision.activation_bits == 8 else _FLOAT_ACTIVATIONS,
+        accuracy_level=accuracy_level(precision),
     )
 
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from torch import Tensor, fx
 
 from paring.graph.capture import Batch
+from paring.graph.feed_forward import FeedForward, Layer
 from paring.graph.integers import IntegerProduct
 from paring.graph.layers import Product, Sum
 from paring.graph.network import Network
@@ -96,6 +97,8 @@ def _spelled_out(network: Network) -> tuple[fx.Graph, dict[fx.Node, dict[str, st
             copies[node] = graph.node_copy(node, copies.__getitem__)
             if isinstance(part, Product | IntegerProduct):
                 products[copies[node]] = {f"body.{node.target}": node.meta["name"]}
+            elif isinstance(part, FeedForward):
+                products[copies[node]] = _layer_products(part, f"body.{node.target}", "neurons")
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     return graph, {node: products[node] for node in graph.nodes if products.get(node)}
 
@@ -104,9 +107,14 @@ def _stack_steps(stack: Stack, path: str) -> Iterator[tuple[str, tuple[int, ...]
     yield "enter", (), {f"{path}.entry": "into the narrowed stream"} if stack.entry else {}
     for index, layer in enumerate(stack.sublayers):
         front = "queries, keys and values" if layer.attends else "neurons"
-        names = {"expand": f"{front} for {layer.name}", "project": layer.name} if layer.units else {}
-        yield "step", (index,), {f"{path}.layers.{index}.{side}": name for side, name in names.items()}
+        yield "step", (index,), _layer_products(layer, f"{path}.layers.{index}", front) if layer.units else {}
     yield "leave", (), {f"{path}.exit": "out of the narrowed stream"} if stack.exit else {}
+
+
+def _layer_products(layer: Layer, path: str, front: str) -> dict[str, str]:
+    names = {f"experts.{side}": name for side, name in layer.experts.products().items()} if layer.experts else {}
+    names = {side: f"{name} for {layer.name}" for side, name in (names | {"expand": front}).items()}
+    return {f"{path}.{side}": name for side, name in (names | {"project": layer.name}).items()}
 
 
 def _block(

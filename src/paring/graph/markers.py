@@ -36,14 +36,18 @@ class _Arrived(Exception):
     pass
 
 
-def input_of(part: nn.Module, run: Callable[[], Any]) -> Tensor:
+def arguments_of(part: nn.Module, run: Callable[[], Any]) -> tuple[Any, ...]:
     """What `run` first gives to this part. It is stopped there."""
-    seen: list[Tensor] = []
+    seen: list[tuple[Any, ...]] = []
 
-    def stop(_: nn.Module, inputs: tuple[Tensor]) -> None:
-        seen.append(inputs[0])
+    def stop(_: nn.Module, arguments: tuple[Any, ...]) -> None:
+        seen.append(arguments)
         raise _Arrived
 
     with part.register_forward_pre_hook(stop), suppress(_Arrived):
         run()
     return seen[0]
+
+
+def input_of(part: nn.Module, run: Callable[[], Any]) -> Tensor:
+    return arguments_of(part, run)[0]

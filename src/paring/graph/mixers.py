@@ -6,7 +6,8 @@ Models spell attention and activations in many ways. Probing needs no list of th
 import torch
 from torch import Tensor, fx
 
-from paring.graph.stack import ACTIVATIONS, Heads, Neurons
+from paring.graph.experts import ACTIVATIONS, Neurons
+from paring.graph.stack import Heads
 from paring.graph.trace import Trace, argument, data_inputs, operator, reachable
 
 _FUSED = "scaled_dot_product_attention"

@@ -58,6 +58,10 @@ class Network(nn.Module):
             for index, layer in enumerate(stack.sublayers):
                 yield layer, index >= stack.narrows_at
 
+    def drop_readouts(self) -> None:
+        for layer, _ in self.sublayers():
+            layer.readout = None
+
     @property
     def channels(self) -> dict[str, int]:
         """How many each bundle has now."""

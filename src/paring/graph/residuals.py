@@ -6,9 +6,10 @@ from itertools import permutations
 import torch
 from torch import Tensor, fx, nn
 
+from paring.graph.experts import Neurons
 from paring.graph.layers import Linear
 from paring.graph.mixers import ATTENTION_CORES, find_activation, find_heads
-from paring.graph.stack import Heads, Neurons, Stack, Sublayer
+from paring.graph.stack import Heads, Stack, Sublayer
 from paring.graph.trace import (
     Trace,
     argument,

@@ -1,22 +1,14 @@
 """A run of residual attention and feed-forward sublayers, computed on real tokens only."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from paring.graph.experts import Experts, Neurons
 from paring.graph.layers import Linear, Readout
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
 
 # CPU matrix kernels are compiled for each shape, so token counts are rounded up to a few shapes.
 _TOKEN_MULTIPLE = 64
@@ -32,6 +24,7 @@ class Packing:
     tokens: Tensor  # each packed token's place in the flattened batch; repeats fill it up past `count`
     slots: Tensor  # (rows, length), each place's packed token; padding borrows a neighbour
     count: int
+    best: dict[str, Tensor] = field(default_factory=dict)  # by a layer's name, each token's best expert in it
 
     @classmethod
     def of(cls, mask: Tensor) -> "Packing":
@@ -79,17 +72,6 @@ class Heads:
         return context[:, 0] if first_only else packing.pack(context)
 
 
-@dataclass(frozen=True)
-class Neurons:
-    """The activation between the two matrices of a feed-forward layer."""
-
-    activation: str
-    size: int = 1
-
-    def __call__(self, projected: Tensor, packing: Packing, first_only: bool) -> Tensor:
-        return ACTIVATIONS[self.activation](projected)
-
-
 class Sublayer(nn.Module):
     """x + project(mixer(expand(x))), with a norm before the branch or after the sum.
 
@@ -114,6 +96,7 @@ class Sublayer(nn.Module):
         self.norm_before = norm_before
         self.norm_after = norm_after
         self.readout: Readout | None = None
+        self.experts: Experts | None = None
 
     @property
     def attends(self) -> bool:
@@ -142,7 +125,11 @@ class Sublayer(nn.Module):
         branch: Tensor = self.project.bias
         if self.units:
             normed = self.norm_before(stream) if self.norm_before else stream
-            branch = self.project(self.mixer(self.expand(normed), packing, narrow))
+            if self.experts:
+                previous = packing.best.get(self.experts.routing.follows or "")
+                branch, packing.best[self.name] = self.experts(normed, self.expand, self.project, previous)
+            else:
+                branch = self.project(self.mixer(self.expand(normed), packing, narrow))
         stream = (packing.first(stream) if narrow else stream) + branch.to(stream.dtype)
         return self.norm_after(stream) if self.norm_after else stream
 

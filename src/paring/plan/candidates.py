@@ -12,6 +12,7 @@ import torch
 from paring.distillation.budget import cost_of
 from paring.distillation.folding import fold_entries
 from paring.distillation.run import distill, stages_for
+from paring.graph.experts import Experts
 from paring.graph.integers import IntegerTable
 from paring.graph.network import Network
 from paring.plan import describe
@@ -100,6 +101,9 @@ class Workshop:
         )
 
     def _can_prune(self, seconds: float) -> bool:
+        if self._float.find(Experts):
+            self.notes.append("Nothing was pruned: it is a mixture of experts.")
+            return False
         if not self._float.bundles() and not any(layer.units for layer, _ in self._float.sublayers()):
             self.notes.append("Nothing was pruned: it has no heads, neurons or channels that are free to go.")
             return False
@@ -140,7 +144,6 @@ class Workshop:
         return 4 if self._steering.strain(trial) <= (_SMALL_TABLE_STRAIN if small else _TABLE_STRAIN) else 8
 
     def _export(self, name: str, network: Network, retrained: bool = False) -> Candidate:
-        for layer, _ in network.sublayers():
-            layer.readout = None
+        network.drop_readouts()
         file = self._original.exporter.write(network, next(self._folders) / MODEL_FILE)
         return Candidate(name, network, file, describe.steps(self._float, network, retrained=retrained))

@@ -57,7 +57,7 @@ class Checker:
         """An allowance for checking and timing all candidates, which cost this many `passes` of the original."""
         # A turn of timing is three padded batches for each file, or one if it takes seconds.
         batch = max(THROUGHPUT_BATCH, self._job.options.batch_size)
-        rows = batch / _TIMED_TOKENS_IN_A_PASSAGE if isinstance(self._job.task, Generation) else batch
+        rows = batch / _TIMED_TOKENS_IN_A_PASSAGE if self._job.task.name == Generation.name else batch
         once = 3.3 * rows * self._seconds / len(self.rows)
         turn = max(once, min(3 * once, _LONGEST_FULL_TURN_SECONDS))
         return passes * self._seconds + timing + turn + 2

@@ -81,7 +81,7 @@ def run(
         )
     with tempfile.TemporaryDirectory(prefix="paring-") as folder:
         with working(options.threads):
-            original, checker = start(job, Path(folder), options.seconds * _REFERENCE_SHARE, progress)
+            job, original, checker = start(job, Path(folder), options.seconds * _REFERENCE_SHARE, progress)
             timing_seconds = min(10.0, options.seconds * 0.025)
             workshop = Workshop(job, original, device, Path(folder), progress)
             reserve = checker.seconds_needed(timing_seconds) + _SPARE_SHARE * options.seconds

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from paring.graph.blocks import Block
+from paring.graph.experts import Experts
 from paring.graph.integers import IntegerProduct, IntegerTable, TiedTable
 from paring.graph.layers import Product, Window
 from paring.graph.network import Network
@@ -14,6 +15,7 @@ from paring.plan.pricing import count_weights
 from paring.report.measurements import Layer, Module
 from paring.runtime.precision import Precision
 from paring.runtime.prompts import PromptEncoder
+from paring.runtime.sequences import SequenceEncoder
 from paring.train.teacher import Mix
 
 
@@ -72,6 +74,14 @@ def steps(original: Network, compressed: Network, *, retrained: bool) -> list[st
             said.append(f"The residual stream was narrowed from {before:,} to {after:,} channels while distilling.")
     if any(embeddings.folded for embeddings in compressed.embeddings().values()):
         said.append("The embedding tables were narrowed with it.")
+    if routings := [it.routing for it in compressed.find(Experts).values()]:
+        on, total = sum(it.neurons_on for it in routings), sum(it.routed + it.shared for it in routings)
+        runs = "ONNX Runtime's MoE operators" if any(it.fused for it in routings) else "gathering each expert's tokens"
+        said.append(
+            f"{len(routings)} feed-forward layer{'s are' if routings[1:] else ' is'} split into experts, with "
+            f"{routings[0].router} routers computed from the weights. A token runs {on / total:.0%} of the neurons, "
+            f"and the file skips the others by {runs}."
+        )
     kinds = Counter((isinstance(it.form, Window), it.precision) for it in compressed.find(IntegerProduct).values())
     for (convolves, precision), number in kinds.items():
         subject = f"{'convolution' if convolves else 'matrix product'}{'s have' if number > 1 else ' has'}"
@@ -141,6 +151,10 @@ def evidence(job: Job, checked: int) -> str:
         f"Quality was checked on {origin}. Neither they nor their near-duplicates were used to train or shape "
         f"any candidate; {len(job.train):,} other rows were{'' if job.trains_on_labels else ', without their labels'}."
     )
+    if isinstance(job.encoder, SequenceEncoder):
+        return (
+            f"{text} The model was led along {'the original' if job.labels is None else 'the label'}'s text for each."
+        )
     if isinstance(job.encoder, PromptEncoder):
         return f"{text} A row is a passage of the text, of up to {job.encoder.inputs.max_length} tokens."
     if job.labels is None:

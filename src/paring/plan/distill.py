@@ -86,7 +86,7 @@ def run(
     with tempfile.TemporaryDirectory(prefix="paring-") as folder:
         with working(options.threads):
             reference_seconds = min(_MOST_REFERENCE_SECONDS, options.seconds * _REFERENCE_SHARE)
-            original, checker = start(job, Path(folder), reference_seconds, progress)
+            job, original, checker = start(job, Path(folder), reference_seconds, progress)
             timing_seconds = min(_MOST_TIMING_SECONDS, options.seconds * 0.025)
             end = period.end - checker.seconds_needed(timing_seconds) - original.seconds
             distiller = Distiller(job, own, options, original, device, Path(folder), progress)

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from paring.distillation.folding import fold_entries
-from paring.distillation.rates import PRETRAINED_RATE, rate_for
 from paring.distillation.run import distill, distill_whole
 from paring.distillation.sparse import sparse_weights
 from paring.errors import InputError
+from paring.graph.experts import Experts
 from paring.graph.layers import Table
 from paring.graph.network import Network
 from paring.options import DistillOptions, seconds_of
@@ -29,6 +29,7 @@ from paring.plan.pricing import Latency
 from paring.runtime.manifest import MODEL_FILE
 from paring.train.lessons import BATCH_TOKENS, Lessons, shuffled_batches
 from paring.train.loop import Period, Progress
+from paring.train.rates import PRETRAINED_RATE, rate_for, thawed
 from paring.train.teacher import Loss, Mix, Teacher
 
 _SAMPLE_ROWS, _SAMPLE_BATCHES = 256, 6
@@ -95,15 +96,10 @@ class Distiller:
         return Candidate("student", network, file, [*steps, describe.parameters(self._float, network)])
 
     def _student(self, start: Network) -> Network:
-        student = start.copy().requires_grad_()
-        tied = student.ties()
-        for path in tied.values():  # the table isn't trained, and the two must stay equal
-            student.get_submodule(path).requires_grad_(False)
+        student, tied = thawed(start), start.ties()
         for path, table in student.find(Table).items() if self._own else ():
             if path not in tied:
                 table.thaw()
-        for embeddings in student.embeddings().values():
-            embeddings.variances.requires_grad_(False)
         if (sparsity := self._options.pattern) and not sparse_weights(student, sparsity):
             raise InputError(
                 f"--sparsity {self._options.sparsity} finds no matrix product or convolution that it fits."
@@ -113,6 +109,8 @@ class Distiller:
     def _plan(self, student: Network) -> tuple[Plan | None, Latency | None]:
         if not self._options.cuts:
             return None, None
+        if student.find(Experts):
+            raise InputError("A mixture of experts can't be cut. Distil the dense model, and split that folder.")
         if not student.bundles() and not any(student.sublayers()):
             raise InputError(
                 "Nothing can be cut out of the model: it has no heads, neurons or channels that are free to go. "
@@ -158,8 +156,7 @@ class Distiller:
 
     def _finished(self, student: Network) -> Network:
         network = student.copy(sharing=student)
-        for layer, _ in network.sublayers():
-            layer.readout = None
+        network.drop_readouts()
         for path, table in network.find(Table).items():
             network.set_submodule(path, Table(table.weight))
         fold_entries(network, self._sample)

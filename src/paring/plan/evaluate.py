@@ -20,14 +20,16 @@ from paring.runtime.images import ImageEncoder
 from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.predictor import Predictor, load
 from paring.runtime.prompts import PromptEncoder, in_pieces
+from paring.runtime.sequences import SequenceEncoder, with_answers
 from paring.runtime.session import Session, file_megabytes
 from paring.runtime.tables import TableEncoder
 from paring.runtime.timing import time_serving
+from paring.tasks import Generation
 
 if TYPE_CHECKING:
     from paring.source.opening import Model
 
-_TIMING_SECONDS = 2.0
+_TIMING_SECONDS, _ANSWERING_SECONDS = 2.0, 60.0
 _MOST_PASSAGES = 100  # each holds hundreds of predictions
 
 
@@ -53,27 +55,32 @@ def evaluate(
         usual_columns=predictor.manifest.text_columns or task.usual_columns,
         usual_labels=task.usual_labels,
         arrays=len(encoder.inputs) if isinstance(encoder, ArrayEncoder) else 1,
-        labelled=not isinstance(encoder, PromptEncoder),
+        labelled=task.name != Generation.name,
         images=isinstance(encoder, ImageEncoder),
     )
-    rows = encoder.passages(in_pieces(rows)) if isinstance(encoder, PromptEncoder) else rows
-    rows = to_judge(rows, np.random.default_rng(0)).take(slice(_MOST_PASSAGES if task.name == "generation" else None))
+    reads_passages = task.name == Generation.name
+    rows = encoder.passages(in_pieces(rows)) if reads_passages and isinstance(encoder, PromptEncoder) else rows
+    rows = to_judge(rows, np.random.default_rng(0)).take(slice(_MOST_PASSAGES if reads_passages else None))
     rows, labels = with_labels(rows, task) if task.uses_labels(metric) else (rows, None)
     if len(rows) < 2:
         raise InputError(f"Evaluating needs at least 2 rows; {rows.origin} has {len(rows)}.")
     measure = task.choose_metric(metric, labelled=labels is not None)
+    if isinstance(encoder, SequenceEncoder) and labels is not None:
+        rows = with_answers(rows, labels)
     with tempfile.TemporaryDirectory(prefix="paring-") as scratch:
         files = {"compressed": Path(folder) / MODEL_FILE}
         quality = score = None
         if against is not None:
             files["original"] = _export(against, predictor, rows, Path(scratch))
+            if isinstance(encoder, SequenceEncoder) and labels is None:
+                rows = encoder.answered(Session(files["original"], serve_threads), rows, _ANSWERING_SECONDS)
             wanted = run_rows(task.digesting(Session(files["original"], serve_threads)), encoder, rows)
             outputs = run_rows(task.digesting(predictor.session), encoder, rows)
             promised = predictor.manifest.report.get("quality", {})
             floor = promised["floor"] if promised.get("metric") == measure.name else measure.floor
             quality = Judge(task, measure, floor, wanted, labels)(outputs)
             score = quality.compressed
-        elif labels is not None or measure.relative:
+        elif labels is not None or reads_passages:
             outputs = run_rows(task.digesting(predictor.session), encoder, rows)
             score = measure.shown(measure.scorer(outputs, outputs if labels is None else labels)(np.arange(len(rows))))
         del predictor  # its threads would spin on into the timing

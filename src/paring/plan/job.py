@@ -20,7 +20,7 @@ from paring.plan.verdict import margin, rows_to_prove, with_labels
 from paring.runtime.encoders import Encoder
 from paring.runtime.encoding import TextEncoder
 from paring.runtime.images import ImageEncoder
-from paring.runtime.prompts import PromptEncoder, in_pieces
+from paring.runtime.prompts import PromptEncoder, in_pieces, single_texts
 from paring.source.opening import Model, open_source
 from paring.source.source import Source
 from paring.tasks import Generation, task_named
@@ -59,7 +59,7 @@ def prepare(
     target = None if options.target is None else read_table(Path(options.target))
     wants_labels = bool(options.needs_labels) or (isinstance(options, DistillOptions) and options.alpha is None)
     source = open_source(model, options.task, tokenizer, image_processor)
-    generates, generator = source.task == "generation", np.random.default_rng(options.seed)
+    generates, generator = source.task == Generation.name, np.random.default_rng(options.seed)
     usual = task_named(name) if (name := options.task or source.task) else Task
     read = partial(
         source.table.read if source.table else read_rows,
@@ -79,7 +79,9 @@ def prepare(
     if given is not None and rows.is_text and given.inputs.keys() != rows.inputs.keys():
         raise InputError(f"{rows.origin} and {given.origin} must both hold single texts, or both pairs.")
     encoder = source.encoder(rows, options.max_length)
-    if isinstance(encoder, PromptEncoder):
+    if source.generates:
+        single_texts(rows)
+    if isinstance(encoder, PromptEncoder) and generates:
         pieces = split_rows(in_pieces(rows), given and in_pieces(given), generator, fewest_given=1)
         train, steer, check = map(encoder.passages, (pieces.train, pieces.steer, pieces.check))
         split = Split(train, steer, to_judge(check, generator))

@@ -13,10 +13,11 @@ from paring.distillation.budget import Price, unit_step
 from paring.export.builder import OPSETS, Builder
 from paring.export.kernels import emit
 from paring.export.onnx_file import save
+from paring.graph.experts import Neurons
 from paring.graph.layers import Linear
 from paring.graph.network import Network
 from paring.graph.rounding import Range
-from paring.graph.stack import Heads, Neurons, Stack, Sublayer
+from paring.graph.stack import Heads, Stack, Sublayer
 from paring.quantization.calibrate import to_nearest
 from paring.runtime.precision import Precision
 from paring.runtime.session import Feed, Session

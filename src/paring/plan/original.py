@@ -23,7 +23,7 @@ from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.prompts import PromptEncoder
 from paring.source.examples import made_up_batch
 from paring.source.source import Source
-from paring.tasks import Answers, Generation, Tensors, Tokens, task_named
+from paring.tasks import Answers, Generation, Sequences, Tensors, Tokens, task_named
 from paring.tasks.outputs import Outputs
 from paring.tasks.task import Task
 from paring.train.devices import to_batch
@@ -40,12 +40,13 @@ class Original:
 @torch.no_grad()
 def choose_task(source: Source, asked: str | None, encoder: Encoder, rows: Rows) -> Task:
     """The task asked for, or the one that the model declares, or the one that its outputs suggest."""
-    if "generation" in (asked, source.task):
-        if (asked or source.task) != source.task:
+    if source.generates or (asked and issubclass(task_named(asked), Generation)):
+        if not source.task or (asked or source.task) != source.task:
             raise InputError(
-                f"--task {asked} doesn't fit {source.origin.name}: generation is for causal language models."
+                f"--task {asked} doesn't fit {source.origin.name}: generation is for causal language models, and "
+                f"{Sequences.name} for encoder-decoder ones."
             )
-        return Generation()
+        return task_named(source.task)()
     is_text = isinstance(encoder, TextEncoder)
     batch = made_up_batch(encoder) if is_text else to_batch(encoder(rows.take(slice(3))).feed([0, 1, 2]))
     with explained("fails on the data", "Check that the data is what its forward takes."):
@@ -99,7 +100,8 @@ def captured(
     is_text = isinstance(encoder, TextEncoder | PromptEncoder)
     example = made_up_batch(encoder) if is_text else to_batch(encoded.feed([0, 1, 2]))
     if isinstance(source.module, Network):
-        network, program = source.module.to_float(), None
+        # In eval mode, experts would skip their products' markers.
+        network, program = source.module.to_float().train(), None
     else:
         checks = [encoded.feed([3]), encoded.feed(range(5))]
         if isinstance(encoder, PromptEncoder):

@@ -73,7 +73,7 @@ def run(
     job = prepare(model, data, eval_data, options, tokenizer, image_processor)
     with tempfile.TemporaryDirectory(prefix="paring-") as folder:
         with working(options.threads):
-            original, checker = start(job, Path(folder), options.seconds * _REFERENCE_SHARE, progress)
+            job, original, checker = start(job, Path(folder), options.seconds * _REFERENCE_SHARE, progress)
             original.exporter.prepare(original.network)
             timing_seconds = min(_TIMING_SECONDS, options.seconds * 0.025)
             quantizer = Quantizer(job, options, original, device, Path(folder), progress)

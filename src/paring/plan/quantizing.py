@@ -19,9 +19,7 @@ from paring.plan.job import Job, token_counts
 from paring.plan.labelled import fine_tuned
 from paring.plan.original import Original
 from paring.quantization.reference import run_in_integers
-from paring.quantization.retrain import Limits
 from paring.quantization.stages import Stages
-from paring.quantization.walk import Pair
 from paring.quantization.widths import Sensitivity, Widths, as_asked, weight_bytes
 from paring.report.measurements import Module
 from paring.runtime.manifest import MODEL_FILE
@@ -30,6 +28,8 @@ from paring.runtime.session import Session, file_megabytes
 from paring.train.devices import to_batch
 from paring.train.lessons import BATCH_TOKENS, is_augmented, new_batches
 from paring.train.loop import Period, Progress
+from paring.train.retrain import Limits
+from paring.train.walk import Pair
 
 _USUAL_GROUP = 64
 _MOST_HELD_OUT_BATCHES = 16

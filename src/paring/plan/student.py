@@ -20,6 +20,7 @@ from paring.runtime.prompts import PromptEncoder
 from paring.source.attention import AttentionStudent, design_within
 from paring.source.opening import open_student
 from paring.source.source import Source
+from paring.tasks import Sequences
 from paring.train.lessons import shuffled_batches
 
 _ROOM_TO_PRUNE = 1.3  # a designed student starts with this many times the weights that it may keep
@@ -31,6 +32,8 @@ _BYTES_OF_A_WEIGHT = 4
 def student_job(job: Job, options: DistillOptions) -> Job:
     """The job with the student as its source. One that doesn't fit the teacher is refused."""
     assert options.student is not None
+    if isinstance(job.task, Sequences):
+        raise InputError("--student isn't available for an encoder-decoder model. Cut one out of it with --keep.")
     batches = shuffled_batches(job.train, job.encoder, np.random.default_rng(options.seed), torch.device("cpu"))
     sample = list(islice(batches, _NORM_BATCHES))
     few = {name: values[:2] for name, values in sample[0].items()}

@@ -8,43 +8,18 @@ from collections.abc import Collection
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from paring.graph.blocks import Block
 from paring.graph.integers import IntegerProduct
 from paring.graph.layers import Product, times_inputs
 from paring.graph.markers import input_of
 from paring.quantization.calibrate import least_scale, with_spread
-from paring.quantization.walk import Pair, Sample
 from paring.quantization.weights import compensated, least_error
 from paring.train.devices import mixed_precision
+from paring.train.regression import Moments, inverse_factor
+from paring.train.walk import Pair, Sample
 
 _PLACES_FOR_EACH_INPUT = 32  # a feature map has far more places than a fit needs
-_DAMPING = 0.01
-
-
-class _Moments:
-    """Of a product's inputs, and of how far its float weight would miss the twin's outputs on them."""
-
-    def __init__(self, inputs: Tensor, outputs: int) -> None:
-        # Moments are taken about the first batch's mean, where low precision does no harm.
-        self._origin = inputs.float().mean(0)
-        width = len(self._origin)
-        self._sums = self._origin.new_zeros(width + outputs)
-        self._products = self._origin.new_zeros(width, width + outputs)
-        self.count = 0
-
-    def add(self, inputs: Tensor, misses: Tensor) -> None:
-        both = torch.cat([(inputs - self._origin).to(misses.dtype), misses], 1)
-        self._products += both[:, : len(self._origin)].T @ both
-        self._sums += both.sum(0, dtype=torch.float32)
-        self.count += len(inputs)
-
-    def finish(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The inputs' mean and covariance; the misses' mean, and their covariance (inputs, outputs) with the inputs."""
-        width, means = len(self._origin), self._sums / self.count
-        covariance = (self._products / self.count).addr_(means[:width], means, alpha=-1)
-        return self._origin + means[:width], covariance[:, :width], means[width:], covariance[:, width:]
 
 
 @torch.no_grad()
@@ -62,7 +37,7 @@ def compensate(pair: Pair, block: Block, samples: list[Sample], plain: Collectio
             _refit(integer, twin, moments)
 
 
-def _observe(pair: Pair, block: Block, samples: list[Sample], integer: IntegerProduct, twin: Product) -> _Moments:
+def _observe(pair: Pair, block: Block, samples: list[Sample], integer: IntegerProduct, twin: Product) -> Moments:
     moments, generator, weight = None, torch.Generator().manual_seed(0), twin.weight.flatten(1)
     with mixed_precision(weight.device):
         for sample in samples:
@@ -75,13 +50,13 @@ def _observe(pair: Pair, block: Block, samples: list[Sample], integer: IntegerPr
                 chosen = torch.unravel_index(torch.randperm(places.numel(), generator=generator)[:count], places)
                 views = [view[chosen] for view in views]
             inputs, gaps = (view.reshape(-1, weight.shape[1]) for view in views)
-            moments = moments or _Moments(inputs, len(weight))
+            moments = moments or Moments(inputs, len(weight))
             moments.add(inputs, gaps @ weight.T)
     assert moments
     return moments
 
 
-def _refit(integer: IntegerProduct, twin: Product, moments: _Moments | None) -> None:
+def _refit(integer: IntegerProduct, twin: Product, moments: Moments | None) -> None:
     """Without moments, as for a convolution in groups, only the range is fitted."""
     precision, weight = integer.precision, with_spread(twin, integer.input).flatten(1)
     least = least_scale(twin.bias, integer.input, integer.output)
@@ -96,7 +71,7 @@ def _refit(integer: IntegerProduct, twin: Product, moments: _Moments | None) -> 
         spread = spread.flatten()
         covariance, cross = covariance / torch.outer(spread, spread), cross / spread[:, None]
         order = covariance.diagonal().argsort(descending=True)
-        cholesky = _inverse_factor(covariance[order][:, order], (mean / spread).square().mean(), moments.count)
+        cholesky = inverse_factor(covariance[order][:, order], (mean / spread).square().mean(), moments.count)
         weight = weight + (cholesky.T @ (cholesky @ cross[order]))[order.argsort()].T
         grid, codes = compensated(weight, precision, least, cholesky, order)
     integer.weight, integer.zero = codes.reshape(twin.weight.shape).to(torch.uint8), grid.zero
@@ -105,18 +80,3 @@ def _refit(integer: IntegerProduct, twin: Product, moments: _Moments | None) -> 
         integer.bias.copy_(twin.bias + miss + (twin.weight - integer.float_weight()).flatten(1) @ mean)
     else:
         integer.bias.copy_(twin.bias)
-
-
-def _inverse_factor(covariance: Tensor, level: Tensor, count: int) -> Tensor:
-    """U, upper, with U^T U the damped inverse. The fewer the samples, the less their correlations are trusted.
-
-    Inputs that never varied get a variance in keeping with the others, or else with the inputs' `level`.
-    """
-    variances = covariance.diagonal().clamp(min=0)
-    damping = _DAMPING + 0.5 * len(covariance) / count
-    added = damping * (variances + variances.median()) + 1e-4 * variances.mean() + 1e-4 * level + 1e-20
-    for factor in (1, 10, 100, 1e4):
-        lower, failed = torch.linalg.cholesky_ex((covariance + torch.diag(factor * added)).flip(0, 1))
-        if not failed:
-            break
-    return torch.linalg.solve_triangular(lower.flip(0, 1), torch.eye(len(lower), device=lower.device), upper=True)

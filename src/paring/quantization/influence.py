@@ -8,9 +8,9 @@ from paring.graph.capture import Batch
 from paring.graph.layers import Convolution
 from paring.graph.network import Network
 from paring.graph.stack import Flow
-from paring.quantization.walk import token_energy
 from paring.tasks.task import Task
 from paring.train.devices import mixed_precision
+from paring.train.walk import token_energy
 
 # The share of the weight that all directions get alike, since a small sample can't show all that matters.
 _EVEN_SHARE = 0.3

@@ -19,13 +19,14 @@ from paring.quantization.block_training import BlockTraining
 from paring.quantization.calibrate import calibrate_network
 from paring.quantization.compensate import compensate
 from paring.quantization.influence import measure_influence
-from paring.quantization.retrain import Limits, Rates, retrain
+from paring.quantization.retrain import Rates
 from paring.quantization.tables import integer_table
-from paring.quantization.walk import Costs, Pair, Sample
 from paring.quantization.widths import Widths
 from paring.tasks.task import Task
 from paring.train.devices import mixed_precision
 from paring.train.loop import Period, Progress
+from paring.train.retrain import Limits, retrain
+from paring.train.walk import Costs, Pair, Sample
 
 _SAMPLE_BYTES = 2_000_000_000  # the most that the samples take, with what enters the next block
 _MOST_CALIBRATING_BATCHES = 128

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from paring.graph.blocks import Block, run_blocks
 from paring.graph.capture import Batch
+from paring.graph.feed_forward import feed_forward_layers
 from paring.graph.layers import Convolution, Product, Table
 from paring.graph.network import Network
 from paring.quantization.calibrate import to_nearest
@@ -45,6 +46,11 @@ def as_asked(network: Network, blocks: list[Block], asked: Precision) -> Widths:
     edges |= {path for path in paths[:1] if isinstance(products[path], Convolution) and paths[1:]}
     wide = Precision(8, asked.activation_bits and 8, asked.group)
     precisions = {path: wide if path in edges or path in tied.values() else asked for path in paths}
+    for path, layer in feed_forward_layers(network).items():
+        if layer.experts and asked.group:
+            # No group may reach across two experts, and the runtime's operator has one size for both products.
+            group = min(asked.group, layer.experts.routing.size)
+            precisions |= {it: replace(precisions[it], group=group) for it in (f"{path}.expand", f"{path}.project")}
     return Widths(
         {
             path: replace(it, group=None) if isinstance(products[path], Convolution) else it

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from typing import Any, Literal
 
+from paring.runtime.routing import Routing
 from paring.runtime.timing import Speed
 
 Verdict = Literal["proven", "likely", "missed"]
@@ -61,6 +62,17 @@ class Module:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """A feed-forward layer that is split into experts, on rows that weren't trained on."""
+
+    name: str
+    routing: Routing
+    use: list[float]  # the share of the tokens for which each expert is on
+    recall: float  # the share of the experts with the highest true sums that the router picks
+    router_cost: float  # its weights and multiplications, as a share of the dense layer's
+
+
+@dataclass(frozen=True)
 class Report:
     source: str
     task: str
@@ -77,8 +89,9 @@ class Report:
     notes: list[str]
     machine: str
     seconds: float
-    method: Literal["compress", "distill", "quantize"] = "compress"
+    method: Literal["compress", "distill", "quantize", "experts"] = "compress"
     modules: list[Module] = field(default_factory=list)
+    mixtures: list[Mixture] = field(default_factory=list)
     unmet: str | None = None  # a budget or a floor that was asked for, and how far off the result is
 
     def to_dict(self) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def comparison(model: Measured, original: Measured | None) -> list[list[str]]:
 
 def timing(task: str) -> str:
     """What a timed row is."""
-    if task == "generation":
+    if task in ("generation", "sequence-to-sequence"):
         return f"A timed row is one generated token, after up to {CACHED_TOKENS} cached ones."
     return "Times leave out tokenizing, and decoding images."
 

@@ -13,6 +13,7 @@ from paring.data.rows import Rows
 from paring.runtime.encoding import SERVING_TOKENS, ArrayEncoder, ArrayInput, TextEncoder, TextInputs
 from paring.runtime.images import ImageEncoder, ImageInputs
 from paring.runtime.prompts import PromptEncoder, PromptInputs
+from paring.runtime.sequences import SequenceEncoder
 from paring.runtime.session import Feed
 from paring.runtime.tables import TableEncoder, TableInputs
 
@@ -33,7 +34,11 @@ def open_encoder(folder: Path, inputs: Inputs) -> Encoder:
     if isinstance(inputs, dict):
         return ArrayEncoder(inputs)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    return TextEncoder(tokenizer, inputs) if isinstance(inputs, TextInputs) else PromptEncoder(tokenizer, inputs)
+    return TextEncoder(tokenizer, inputs) if isinstance(inputs, TextInputs) else prompt_encoder(tokenizer, inputs)
+
+
+def prompt_encoder(tokenizer: Tokenizer, inputs: PromptInputs) -> PromptEncoder:
+    return (PromptEncoder if inputs.start_id is None else SequenceEncoder)(tokenizer, inputs)
 
 
 def run_rows(model: Runner, encoder: Encoder, rows: Rows) -> NDArray[Any]:

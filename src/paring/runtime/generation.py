@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ from tokenizers.decoders import DecodeStream
 
 from paring.errors import InputError, first_line
 from paring.runtime.prompts import PromptEncoder
+from paring.runtime.sequences import SequenceEncoder
 from paring.runtime.session import Session
 
 Prompt = str | Sequence[Mapping[str, str]]
@@ -62,22 +64,31 @@ class Writer:
 
     def read(self, ids: list[int]) -> NDArray[np.float32]:
         """The logits for the token after these."""
-        return self._extend(ids, list(self._encoder.cache(1, 0).values()))[0]
+        return next(self._steps(ids, []))
 
     def write(self, ids: list[int], sampling: Sampling) -> Iterator[str]:
         """Pieces of text, up to a stop token, `max_new_tokens` or the end of the model's context."""
         inputs, tokenizer = self._encoder.inputs, self._encoder.tokenizer
         generator = np.random.default_rng(sampling.seed)
         # It starts from the prompt, since a token's text can hang on those before it.
-        text = DecodeStream(ids, skip_special_tokens=True)
-        cache = list(self._encoder.cache(1, 0).values())
-        for _ in range(min(sampling.max_new_tokens, inputs.context - len(ids))):
-            logits, cache = self._extend(ids, cache)
-            ids = [sampling.pick(logits, generator)]
-            if ids[0] in inputs.stop_ids:
+        before = ids if inputs.start_id is None else []
+        text, chosen = DecodeStream(before, skip_special_tokens=True), list[NDArray[np.int64]]()
+        for logits in islice(self._steps(ids, chosen), min(sampling.max_new_tokens, inputs.context - len(before))):
+            if (token := sampling.pick(logits, generator)) in inputs.stop_ids:
                 return
-            if piece := text.step(tokenizer, ids[0]):
+            chosen.append(np.array([token]))
+            if piece := text.step(tokenizer, token):
                 yield piece
+
+    def _steps(self, ids: list[int], chosen: list[NDArray[np.int64]]) -> Iterator[NDArray[np.float32]]:
+        """The logits for one token after another, each of which is added to `chosen`."""
+        if isinstance(self._encoder, SequenceEncoder):
+            text = {"input_ids": np.array([ids]), "attention_mask": np.ones((1, len(ids)), np.int64)}
+            yield from (logits[0] for logits in self._encoder.steps(self._session, text, chosen))
+        cache = list(self._encoder.cache(1, 0).values())
+        while True:
+            logits, cache = self._extend(chosen[-1].tolist() if chosen else ids, cache)
+            yield logits
 
     def _extend(
         self, ids: list[int], cache: list[NDArray[np.float32]]

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from paring.errors import InputError, first_line
 from paring.runtime.encoders import Inputs
 from paring.runtime.precision import Precision
+from paring.runtime.routing import Routing
 from paring.tasks.outputs import Outputs
 
 FORMAT_VERSION = 1
@@ -25,6 +26,7 @@ Kind = Literal[
     "tagger",
     "answerer",
     "language-model",
+    "encoder-decoder",
     "attention-student",
     "table",
     "module",
@@ -85,6 +87,7 @@ class Edits:
     precisions: dict[str, Precision] = field(default_factory=dict)  # of the integer products
     tied: dict[str, str] = field(default_factory=dict)  # tables that read a product's weight, and that product
     channels: dict[str, int] = field(default_factory=dict)  # left in each bundle that can be cut
+    experts: dict[str, Routing] = field(default_factory=dict)  # of the feed-forward layers that were split
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,3 +44,8 @@ class Precision:
         if self.group and self.weight_bits <= 4:
             return "4-bit groups"
         return "8-bit groups" if self.activation_bits == 8 else "float"
+
+    @property
+    def kernel_bits(self) -> int:
+        """Of a weight in an integer kernel."""
+        return 4 if self.kernel == "4-bit groups" else 8

@@ -18,6 +18,7 @@ from paring.runtime.generation import Prompt, Sampling, Writer
 from paring.runtime.images import ImageEncoder
 from paring.runtime.manifest import MODEL_FILE, read_manifest
 from paring.runtime.prompts import PromptEncoder, single_texts
+from paring.runtime.sequences import SequenceEncoder
 from paring.runtime.session import Session
 from paring.runtime.tables import TableEncoder
 from paring.runtime.windows import Windows
@@ -94,12 +95,13 @@ class Predictor:
         return pieces if stream else "".join(pieces)
 
     def _answers(self, rows: Rows) -> Iterator[NDArray[Any]]:
+        if isinstance(encoder := self.encoder, SequenceEncoder):
+            return (encoder.answers(self.session, some, Sampling.max_new_tokens) for some in _in_chunks(rows))
         if self._writer:
             return (np.array([self.generate(text)], object) for text in single_texts(rows))
         if windows := self._windows:
             run = partial(run_rows, self.task.digesting(self.session), self.encoder)
-            starts = range(0, len(rows), _TEXTS_AT_ONCE)
-            return (windows.answer(rows.take(slice(at, at + _TEXTS_AT_ONCE)), self.task, run) for at in starts)
+            return (windows.answer(some, self.task, run) for some in _in_chunks(rows))
         return run_chunks(self.session, self.encoder, rows)
 
     def _task_for(self, rows: Rows) -> Task:
@@ -124,6 +126,10 @@ class Predictor:
         if not len(rows):
             raise InputError("There is nothing to predict: the inputs have no rows.")
         return rows
+
+
+def _in_chunks(rows: Rows) -> Iterator[Rows]:
+    return (rows.take(slice(at, at + _TEXTS_AT_ONCE)) for at in range(0, len(rows), _TEXTS_AT_ONCE))
 
 
 def load(folder: str | os.PathLike[str], *, threads: int | None = None) -> Predictor:

@@ -17,10 +17,16 @@ from paring.runtime.session import PAST, Feed
 _PIECE_CHARACTERS = 2000
 _MOST_CHARACTERS = 3_000_000  # of the passages: more than an hour's retraining reads
 _SHORTEST_PASSAGE = 4
+ANSWER_SIDE, TEXT_SIDE = ".decoder.", ".encoder."  # in the names of an encoder-decoder model's caches
 
 
 def cache_inputs(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.startswith(PAST)]
+
+
+def text_caches(names: Iterable[str]) -> list[str]:
+    """The caches of the text that go with those of an answer. Only the exported file takes them."""
+    return [name.replace(ANSWER_SIDE, TEXT_SIDE) for name in cache_inputs(names) if ANSWER_SIDE in name]
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class PromptInputs:
     context: int  # the most tokens that it takes
     caches: dict[str, tuple[int, int]]  # by input name, the heads and their size
     stop_ids: list[int]
+    start_id: int | None = None  # of each answer, if it is an encoder-decoder model
 
 
 class PromptEncoder:

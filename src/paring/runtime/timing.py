@@ -42,7 +42,7 @@ def serving_feeds(encoder: Encoder, rows: Rows, batch_size: int) -> list[Feed]:
 
 def with_own_cache(model: Runner, encoder: Encoder | None) -> Runner:
     """A language model that takes another's feeds, though its cache has other shapes."""
-    if not isinstance(encoder, PromptEncoder):
+    if not isinstance(encoder, PromptEncoder) or encoder.inputs.start_id is not None:
         return model
     blank = cache(encoder.cache)
     return lambda feed: model(

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from paring.graph.capture import Batch
+from paring.graph.experts import Experts, Neurons
+from paring.graph.feed_forward import feed_forward_layers, lift_feed_forwards
 from paring.graph.integers import IntegerProduct, IntegerSum, IntegerTable, TiedTable
 from paring.graph.layers import Linear, Product, Sum, Table
 from paring.graph.network import Network
@@ -10,6 +13,7 @@ from paring.graph.rounding import Range, from_nibbles, to_nibbles
 from paring.graph.stack import Stack
 from paring.graph.zeros import is_sparse, with_zeros, without_zeros
 from paring.runtime.manifest import Edits
+from paring.runtime.routing import Routing
 
 
 @torch.no_grad()
@@ -38,15 +42,18 @@ def take_apart(network: Network) -> tuple[Edits, dict[str, Tensor]]:
         precisions={path: product.precision for path, product in products.items()},
         tied={path: paths[table.product] for path, table in network.find(TiedTable).items()},
         channels={it.name: it.units * it.size for it in network.bundles()},
+        experts={it.name: it.experts.routing for it in feed_forward_layers(network).values() if it.experts},
     )
     return edits, {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
 
 
 @torch.no_grad()
-def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor]) -> None:
+def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor], example: Batch) -> None:
     """Turn a freshly captured original into the stored network, in place."""
     tensors = dict(tensors)
     reshape(network, edits)
+    if edits.experts:
+        _split(network, edits.experts, example)
     products, tables = network.find(Product), network.find(Table)
     for path, plain in products.items():
         if (present := tensors.pop(f"{path}.present", None)) is not None:
@@ -85,6 +92,15 @@ def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor]) -> 
             codes[tensors.pop(f"{path}.fine_entries")] = tensors.pop(f"{path}.fine_codes")
         network.set_submodule(path, IntegerTable(codes, tensors[f"{path}.scale"], tensors[f"{path}.mean"], bits))
     network.load_state_dict(tensors)
+
+
+def _split(network: Network, routings: dict[str, Routing], example: Batch) -> None:
+    lift_feed_forwards(network, example, any(it.router == "chain" for it in routings.values()), routings)
+    for layer in feed_forward_layers(network).values():
+        assert isinstance(layer.mixer, Neurons)
+        layer.experts = Experts(
+            routings[layer.name], layer.mixer, layer.expand.weight.shape[1], len(layer.project.weight)
+        )
 
 
 def reshape(network: Network, edits: Edits) -> None:

@@ -8,7 +8,7 @@ from paring.graph.capture import Batch
 from paring.runtime.encoders import Encoder
 from paring.runtime.encoding import ArrayEncoder, ArrayInput
 from paring.runtime.images import ImageEncoder
-from paring.runtime.prompts import PromptEncoder
+from paring.runtime.prompts import PromptEncoder, text_caches
 from paring.runtime.tables import TableEncoder
 from paring.tasks.task import model_inputs
 
@@ -21,6 +21,7 @@ def made_up_batch(encoder: Encoder) -> Batch:
     if isinstance(encoder, PromptEncoder):
         feed = encoder.made_up_step(3, 5, 7)
         feed["attention_mask"][1, :2] = 0
+        feed = {name: array for name, array in feed.items() if name not in text_caches(feed)}
     else:
         texts = ["a b c d e f", "a", "b c d"]
         feed = encoder(text_rows(*[texts] * (1 + encoder.inputs.pairs))).feed([0, 1, 2])

@@ -13,6 +13,7 @@ import torch
 import transformers
 from tokenizers import normalizers
 from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import cached_file
 
 from paring.errors import InputError, first_line
@@ -21,11 +22,12 @@ from paring.runtime.encoding import TextInputs
 from paring.runtime.manifest import MANIFEST_FILE, Kind, Origin, read_manifest
 from paring.runtime.prompts import PromptInputs
 from paring.runtime.tables import TableEncoder, TableInputs
-from paring.source.decoder import Decoder
+from paring.source.decoder import Decoder, EncoderDecoder
 from paring.source.reopen import LOADERS, load_network
 from paring.source.sentence import Fetch, read_embedder, read_json
 from paring.source.source import Source
 from paring.source.table import read_shape
+from paring.tasks import Sequences
 
 _FACTORY = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 _NO_CODE = {"trust_remote_code": False}
@@ -160,10 +162,12 @@ def _kind(name: str, architecture: str, fetch: Fetch, task: str | None) -> Kind:
         return "embedder"
     if architecture.endswith(("ForCausalLM", "LMHeadModel")):
         return "language-model"
+    if architecture in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.values():
+        return "encoder-decoder"
     raise InputError(
         f"{name} is a {architecture}. Paring takes classifiers of texts, tokens or images, scorers, embedders, "
-        "extractive question answerers and causal language models; for the mean of its token vectors, "
-        "give --task embedding."
+        "extractive question answerers, and causal or encoder-decoder language models; for the mean of its "
+        "token vectors, give --task embedding."
     )
 
 
@@ -175,6 +179,8 @@ def _describe(model: Any, name: str, kind: Kind, fetch: Fetch, tokenizer: Any, p
     revision = cached.parent.name if cached and cached.parent.parent.name == "snapshots" else None
     if kind == "language-model":
         return Source(Decoder(model), Origin(name, kind, revision), "generation", (), tokenizer, config)
+    if kind == "encoder-decoder":
+        return Source(EncoderDecoder(model), Origin(name, kind, revision), Sequences.name, (), tokenizer, config)
     if kind == "embedder":
         embedder = read_embedder(model, fetch)
         settings = read_json(fetch, "sentence_bert_config.json")

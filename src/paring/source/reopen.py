@@ -15,7 +15,7 @@ from paring.graph.network import Network, for_the_user
 from paring.runtime.encoders import open_encoder
 from paring.runtime.manifest import WEIGHTS_FILE, Manifest, read_manifest
 from paring.source.attention import AttentionStudent
-from paring.source.decoder import Decoder
+from paring.source.decoder import Decoder, EncoderDecoder
 from paring.source.edits import put_together
 from paring.source.examples import made_up_batch
 from paring.source.sentence import Embedder
@@ -29,6 +29,7 @@ LOADERS = {
     "tagger": "AutoModelForTokenClassification",
     "answerer": "AutoModelForQuestionAnswering",
     "language-model": "AutoModelForCausalLM",
+    "encoder-decoder": "AutoModelForSeq2SeqLM",
 }
 
 
@@ -50,7 +51,7 @@ def load_network(folder: Path, module: nn.Module | None = None) -> Network:
     if NETWORK_FILE in manifest.files:  # a table's network as it was trained, with no edits
         return network.eval()
     try:
-        put_together(network, manifest.edits, safetensors.torch.load_file(folder / WEIGHTS_FILE))
+        put_together(network, manifest.edits, safetensors.torch.load_file(folder / WEIGHTS_FILE), example)
     except (KeyError, IndexError, RuntimeError, OSError, safetensors.SafetensorError) as error:
         raise InputError(
             f"The weights in {folder} are damaged, or are for another model: {first_line(error)}"
@@ -69,4 +70,5 @@ def _skeleton(folder: Path, manifest: Manifest) -> nn.Module:
     model = getattr(transformers, LOADERS[manifest.source.kind]).from_config(config, trust_remote_code=False)
     if manifest.source.pooling:
         return Embedder(model, manifest.source.pooling)
-    return Decoder(model) if manifest.source.kind == "language-model" else model
+    wrapper = {"language-model": Decoder, "encoder-decoder": EncoderDecoder}.get(manifest.source.kind)
+    return wrapper(model) if wrapper else model

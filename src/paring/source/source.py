@@ -13,16 +13,16 @@ from paring.data.rows import UNNAMED, Rows
 from paring.errors import InputError
 from paring.graph.calling import parameter_names
 from paring.graph.network import Network, for_the_user
-from paring.runtime.encoders import Encoder
+from paring.runtime.encoders import Encoder, prompt_encoder
 from paring.runtime.encoding import ArrayEncoder, ArrayInput, TextEncoder, TextInputs
 from paring.runtime.images import ImageEncoder
 from paring.runtime.manifest import Origin
 from paring.runtime.prompts import PromptEncoder, PromptInputs
 from paring.runtime.tables import TableEncoder
-from paring.source.decoder import Decoder
+from paring.source.decoder import Decoder, EncoderDecoder
 from paring.source.preprocessor import read_preprocessor
 from paring.source.sentence import Embedder
-from paring.tasks import task_named
+from paring.tasks import Generation, task_named
 
 _DEFAULT_MAX_LENGTH = 512
 _DEFAULT_CONTEXT = 2048
@@ -46,11 +46,15 @@ class Source:
         """The module, with its outputs laid out as the original's."""
         return for_the_user(self.module) if isinstance(self.module, Network) else self.module
 
+    @property
+    def generates(self) -> bool:
+        return bool(self.task and issubclass(task_named(self.task), Generation))
+
     def encoder(self, rows: Rows, max_length: int | None) -> Encoder:
         """How these rows become the module's inputs."""
         if self.table:
             return self.table
-        if self.task == "generation":
+        if self.generates:
             return self._prompt_encoder(max_length)
         if rows.is_images:
             return ImageEncoder(read_preprocessor(self.image_processor))
@@ -89,11 +93,13 @@ class Source:
         backend, context = self._backend(), self.positions(max_length) or _DEFAULT_CONTEXT
         length = max_length or min(context, _DEFAULT_MAX_LENGTH)
         if self.prompts:
-            return PromptEncoder(backend, replace(self.prompts, max_length=length))
-        assert isinstance(self.module, Decoder)
-        stops = [self.tokenizer.eos_token_id, *np.atleast_1d(self.module.model.generation_config.eos_token_id)]
+            return prompt_encoder(backend, replace(self.prompts, max_length=length))
+        assert isinstance(self.module, Decoder | EncoderDecoder)
+        settings = self.module.model.generation_config
+        stops = [self.tokenizer.eos_token_id, *np.atleast_1d(settings.eos_token_id)]
         stop_ids = sorted({int(stop) for stop in stops if stop is not None})
-        return PromptEncoder(backend, PromptInputs(length, context, self.module.caches(), stop_ids))
+        start = settings.decoder_start_token_id if isinstance(self.module, EncoderDecoder) else None
+        return prompt_encoder(backend, PromptInputs(length, context, self.module.caches(), stop_ids, start))
 
     def _text_encoder(self, rows: Rows, max_length: int | None) -> TextEncoder:
         backend = self._backend()

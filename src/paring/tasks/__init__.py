@@ -8,13 +8,25 @@ from paring.tasks.generation import Generation
 from paring.tasks.multilabel import MultiLabel
 from paring.tasks.regression import Regression
 from paring.tasks.scoring import Scoring
+from paring.tasks.sequences import Sequences
 from paring.tasks.task import Task
 from paring.tasks.tensors import Tensors
 from paring.tasks.tokens import Tokens
 
 TASKS: dict[str, type[Task]] = {
     task.name: task
-    for task in (Classification, MultiLabel, Scoring, Regression, Embedding, Tokens, Answers, Generation, Tensors)
+    for task in (
+        Classification,
+        MultiLabel,
+        Scoring,
+        Regression,
+        Embedding,
+        Tokens,
+        Answers,
+        Generation,
+        Sequences,
+        Tensors,
+    )
 }
 
 

@@ -1,4 +1,4 @@
-"""Taking sample batches through the float network and the integer one together, a block at a time."""
+"""Taking sample batches through a network and its float, dense twin together, a block at a time."""
 
 import time
 from collections import defaultdict
@@ -35,7 +35,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Pair:
-    """An integer network, and its float twin."""
+    """A changed network, and the twin that it came from."""
 
     network: Network
     twin: Network

@@ -24,11 +24,11 @@ def trained_together(student: Network, teacher: Teacher, rate: float) -> tuple[n
     networks = {"student": (student, rate)} | (
         {"teacher": (teacher.network, PRETRAINED_RATE)} if teacher.mix.online else {}
     )
-    rates = {f"{role}.{name}": it for role, both in networks.items() for name, it in _rates(*both).items()}
+    rates = {f"{role}.{name}": it for role, both in networks.items() for name, it in rates_of(*both).items()}
     return nn.ModuleDict({role: network for role, (network, _) in networks.items()}), lambda name: rates[name] / rate
 
 
-def _rates(network: Network, rate: float) -> dict[str, float]:
+def rates_of(network: Network, rate: float) -> dict[str, float]:
     is_transformer, is_fresh = bool(network.caches) or any(network.sublayers()), rate > PRETRAINED_RATE
     rates = {name: rate for name, _ in network.named_parameters()}
     for path, product in network.find(Product).items():
@@ -38,6 +38,16 @@ def _rates(network: Network, rate: float) -> dict[str, float]:
             rates[f"{path}.weight"] = typical * (_FRESH_RELATIVE_STEP if is_fresh else _RELATIVE_STEP)
             rates[f"{path}.bias"] = max(rate, _BIAS_RATE)
     return rates
+
+
+def thawed(network: Network) -> Network:
+    """A copy to train. Tables aren't trained, so nor is what must stay in step with them."""
+    student = network.copy().requires_grad_()
+    for path in student.ties().values():
+        student.get_submodule(path).requires_grad_(False)
+    for embeddings in student.embeddings().values():
+        embeddings.variances.requires_grad_(False)
+    return student
 
 
 @torch.no_grad()

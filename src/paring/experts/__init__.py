@@ -1,0 +1,1 @@
+"""Dense feed-forward layers to mixtures of experts, with routers computed from their weights."""

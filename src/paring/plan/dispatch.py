@@ -1,0 +1,70 @@
+"""Timing feed-forward layers by themselves, to choose how the file sends tokens to experts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from paring.export.builder import OPSETS, Builder
+from paring.export.experts import branch, can_fuse
+from paring.export.onnx_file import save
+from paring.graph.feed_forward import Layer, feed_forward_layers
+from paring.graph.network import Network
+from paring.runtime.session import Feed, Session
+from paring.runtime.timing import time_in_turns
+
+_FEEDS = 8
+_TIMED_LAYERS = 6  # enough that their weights don't all stay in the processor's cache
+_SECONDS = 1.0
+
+
+@torch.no_grad()
+def session_of(layers: Sequence[Layer], file: Path, threads: int | None) -> Session:
+    """Each layer reads an input of its own, named by its number."""
+    graph = ir.Graph([], [], nodes=[], opset_imports=OPSETS, name="layers")
+    build = Builder(graph, "layers")
+    for index, layer in enumerate(layers):
+        graph.inputs.append(
+            tokens := ir.val(str(index), ir.DataType.FLOAT, [f"tokens {index}", layer.expand.weight.shape[1]])
+        )
+        previous = build.op("Expand", 0, build.op("Shape", tokens, end=1))
+        graph.outputs.append(branch(build, layer, tokens, previous)[0])
+        graph.outputs[-1].dtype = ir.DataType.FLOAT
+    return Session(save(ir.Model(graph, ir_version=10), file), threads, takes_turns=True)
+
+
+def feeds_of(samples: Sequence[Tensor], counts: Sequence[int]) -> list[Feed]:
+    """For `session_of`: so many of each layer's real inputs, since they decide which experts run."""
+    generator = np.random.default_rng(0)
+    return [
+        {
+            str(index): sample[generator.integers(len(sample), size=count)].float().cpu().numpy()
+            for index, (sample, count) in enumerate(zip(samples, counts, strict=True))
+        }
+        for _ in range(_FEEDS)
+    ]
+
+
+def set_fused(network: Network, fused: bool) -> None:
+    for layer in feed_forward_layers(network).values():
+        assert layer.experts
+        layer.experts.routing = replace(layer.experts.routing, fused=fused and can_fuse(layer))
+
+
+def choose_dispatch(
+    network: Network, samples: Mapping[str, Tensor], counts: Mapping[str, int], threads: int | None, scratch: Path
+) -> None:
+    """The runtime's own operator, or a gather and two products for each expert: whichever is faster here."""
+    layers = dict(list(feed_forward_layers(network).items())[-_TIMED_LAYERS:])
+    runs = {}
+    for fused in (False, True) if any(map(can_fuse, layers.values())) else ():
+        set_fused(network, fused)
+        runs[fused] = session_of(list(layers.values()), scratch / "layers.onnx", threads).all_outputs
+    if runs:
+        feeds = feeds_of([samples[path] for path in layers], [counts[path] for path in layers])
+        speeds = time_in_turns(runs, feeds, _SECONDS)
+        set_fused(network, min(runs, key=lambda it: speeds[it].median_ms))

@@ -1,0 +1,149 @@
+"""Taking a job from dense layers to experts, on time, and exporting the mixture."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import count, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from paring.errors import InputError
+from paring.experts.convert import make_up_for_skips, measure_harm, routing_of, sample_inputs, share_out, split_network
+from paring.experts.refine import measure_use, refine
+from paring.experts.routers import router_cost
+from paring.experts.split import Wish, neurons_of
+from paring.graph.experts import Experts
+from paring.graph.feed_forward import FEWEST_NEURONS, feed_forward_layers, lift_feed_forwards
+from paring.graph.markers import marking
+from paring.graph.network import Network
+from paring.options import ExpertOptions
+from paring.plan import describe
+from paring.plan.checking import Candidate
+from paring.plan.dispatch import choose_dispatch
+from paring.plan.job import Job
+from paring.plan.original import Original
+from paring.plan.pricing import typical_feed
+from paring.plan.steering import Steering
+from paring.report.measurements import Mixture
+from paring.runtime.manifest import MODEL_FILE
+from paring.train.devices import run_network
+from paring.train.lessons import Lessons, new_batches, shuffled_batches
+from paring.train.loop import Period, Progress
+from paring.train.rates import thawed
+from paring.train.retrain import Limits
+from paring.train.teacher import Teacher
+
+_SAMPLE_BATCHES, _MOST_BATCHES = 4, 48
+_CALIBRATING_PASSES = 7  # what a batch costs while the layers are split and refitted, in dense passes
+_CALIBRATING_SHARE, _SENSITIVITY_SHARE, _STEERING_SHARE = 0.2, 0.04, 0.005  # of the time
+_USUAL_STEPS = 1000
+# Small experts lose less, and large ones run faster once each gets several tokens.
+_FEW_TOKENS, _SIZE_FOR_FEW, _SIZE_FOR_MANY = 8, 32, 128
+
+
+class Splitter:
+    def __init__(
+        self,
+        job: Job,
+        options: ExpertOptions,
+        original: Original,
+        device: torch.device,
+        folder: Path,
+        progress: Progress,
+    ) -> None:
+        self._job, self._options, self._progress = job, options, progress
+        self._folders: Iterator[Path] = (folder / f"mixture-{number}" for number in count())
+        if original.network.find(Experts):
+            raise InputError(f"{job.source.origin.name} already has experts. Start from the dense model.")
+        self.dense = original.network.copy(sharing=original.network)
+        lift_feed_forwards(self.dense, original.exporter.example, chained=options.router == "chain")
+        if not feed_forward_layers(self.dense):
+            raise InputError(
+                f"{job.source.origin.name} has no feed-forward layer to split: two linear layers with at least "
+                f"{FEWEST_NEURONS} ReLU, GELU, SiLU or gated neurons between them. Use paring distill or quantize."
+            )
+        self._exporter = original.exporter.of(self.dense)
+        self._exporter.prepare(self.dense)
+        self._original, self.dense = original, self.dense.to(device)
+        self._generator = np.random.default_rng(options.seed)
+        self._sample = list(islice(shuffled_batches(job.train, job.encoder, self._generator, device), _SAMPLE_BATCHES))
+        self._teacher = Teacher(self.dense, job.task, self._sample)
+        self.notes: list[str] = []
+        self.mixtures: list[Mixture] = []
+
+    def unsplit(self) -> Candidate:
+        """With the exact savings that the mixture has too, so that the report shows what experts add."""
+        file = self._original.exporter.write(self._original.network, next(self._folders) / MODEL_FILE)
+        return Candidate("dense, exact savings", self._original.network, file, [])
+
+    def candidate(self, period: Period) -> Candidate:
+        network, steps = self.converted(period), list[str]()
+        started, job = time.monotonic(), self._job
+        self._progress("Timing the ways to run the experts")
+        samples = sample_inputs(self.dense, self._sample[:1])
+        choose_dispatch(network, samples, self.served_tokens(), job.options.serve_threads, next(self._folders))
+        finishing = 2 * (time.monotonic() - started) + 4 * _SAMPLE_BATCHES * self._teacher.seconds_per_batch
+        if self._options.refine_seconds and self._options.active < 1:
+            network, steps = self._refined(network, Period.lasting(period.left() - finishing))
+        self._progress("Exporting the mixture")
+        self.mixtures = self._described(network)
+        file = self._exporter.write(network, next(self._folders) / MODEL_FILE)
+        steps = [*describe.steps(self.dense, network, retrained=False), *steps]
+        return Candidate("experts", network, file, steps)
+
+    def served_tokens(self) -> dict[str, int]:
+        """What each layer gets in a typical call."""
+        counts, feed = {}, typical_feed(self._job)
+        paths = {f"{path}.expand": path for path in feed_forward_layers(self.dense)}
+        with marking(self.dense, paths, lambda path, inputs, _: counts.update({paths[path]: len(inputs)})):
+            run_network(self.dense, feed)
+        most = int(feed["attention_mask"].sum()) if "attention_mask" in feed else math.inf
+        return {path: int(min(number, most)) for path, number in counts.items()}  # without a stack's filler tokens
+
+    def converted(self, period: Period) -> Network:
+        """The mixture before any gradient step."""
+        job, options, each = self._job, self._options, self._teacher.seconds_per_batch
+        affordable = _CALIBRATING_SHARE * (1 if options.refine_seconds else 2.5) * period.left() / each
+        number = int(np.clip(affordable / _CALIBRATING_PASSES, _SAMPLE_BATCHES, _MOST_BATCHES))
+        batches = list(islice(new_batches(job.train, job.encoder, self.dense, self._generator), number))
+        few = list(self.served_tokens().values())[0 if not self.dense.caches else -1] <= _FEW_TOKENS
+        wish = Wish(options.active, options.router, options.expert_size or (_SIZE_FOR_FEW if few else _SIZE_FOR_MANY))
+        network, splits = split_network(self.dense, wish, batches, options.seed, self._progress)
+        if options.active < 1:
+            probed = batches[: int(np.clip(_SENSITIVITY_SHARE * period.left() / (each * len(splits)), 1, 4))]
+            harm = measure_harm(network, self.dense, job.task, probed, self._progress)
+            share_out(network, options.active, splits, harm)
+            make_up_for_skips(network, self.dense, batches, self._progress)
+        return network
+
+    def _refined(self, network: Network, period: Period) -> tuple[Network, list[str]]:
+        job, options, teacher = self._job, self._options, self._teacher
+        steering = Steering(job, teacher, max(2.0, _STEERING_SHARE * options.seconds))
+        period = period.next(options.refine_seconds)
+        if period.left() < 30 * teacher.seconds_per_batch:
+            self.notes.append("Nothing was refined: the time left no room for it. Allow more.")
+            return network, []
+        student = thawed(network)
+        teacher.enrol(student)
+        limits = Limits(period, _USUAL_STEPS if options.refine is None else math.inf)
+        with closing(Lessons(teacher, job.train, job.encoder, options.seed)) as lessons:
+            gained = refine(student, lessons, error=steering.divergence, limits=limits, progress=self._progress)
+        if not gained:
+            self.notes.append("Refining gained nothing on the held-out rows, so the computed mixture is kept.")
+            return network, []
+        student.drop_readouts()
+        return student, [f"The model and its routers were then refined on {lessons.count:,} batches, without labels."]
+
+    def _described(self, network: Network) -> list[Mixture]:
+        job = self._job
+        held_out = islice(shuffled_batches(job.steer, job.encoder, self._generator, network.device), _SAMPLE_BATCHES)
+        uses, found = measure_use(network, list(held_out)), []
+        for layer in feed_forward_layers(network).values():
+            assert layer.experts
+            routing, use = routing_of(layer), uses[layer.experts]
+            cost = router_cost(routing, neurons_of(layer), layer.expand.weight.shape[1], len(layer.project.weight))
+            found.append(Mixture(layer.name, routing, use.shares, use.recall, cost))
+        return found
