@@ -8,11 +8,41 @@ import transformers
 
 import paring
 from paring.cli import app
+from paring.runtime.timing import Speed
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _brief_timings():
+    """No test hangs on a measured time, so none waits for a good one."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in (
+            "budgets._TIMING_SECONDS",
+            "dispatch._SECONDS",
+            "distill._MOST_TIMING_SECONDS",
+            "evaluate._TIMING_SECONDS",
+            "experts._TIMING_SECONDS",
+            "formats._SECONDS",
+            "latency._SECONDS_EACH",
+            "quantize._TIMING_SECONDS",
+        ):
+            patch.setattr(f"paring.plan.{name}", 0.05)
+        patch.setattr("paring.plan.pricing._SECONDS_FOR_A_KERNEL", 0.0)
+        yield
+
+
+@pytest.fixture
+def later_is_faster(monkeypatch):
+    """The tests' models are too small for real timings to rank them the same way on every machine."""
+
+    def timings(sessions, *_):
+        return {file: [Speed(1, 1 / 2**rank, 1.0, 1.0, 1)] for rank, file in enumerate(sessions)}
+
+    monkeypatch.setattr("paring.plan.checking.time_serving", timings)
 
 
 @pytest.fixture
@@ -56,7 +86,7 @@ def review_files(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def result(classifier_folder, review_files):
-    return paring.compress(classifier_folder, *review_files, time="40s", batch_size=16)
+    return paring.compress(classifier_folder, *review_files, time="25s", batch_size=16)
 
 
 @pytest.fixture(scope="session")

@@ -70,6 +70,33 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BudgetOptions(Options):
+    speedup: float | None = None
+    latency: float | None = None
+    size: float | None = None
+    memory: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, value in self.limits.items():
+            if not 0 < value < math.inf:
+                raise InputError(f"--{name} must be more than zero; got {value}.")
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """The budgets that were given."""
+        names = ("parameters", "size", "memory", "latency", "speedup")
+        return {name: value for name in names if (value := getattr(self, name, None)) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressOptions(BudgetOptions):
+    recipe: str | Path | None = None
+    portable: bool = False
+    ray: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class QuantizeOptions(Options):
     weight_bits: int = 4
     activation_bits: int | str | None = 8  # "float" or None leaves them as they are
@@ -115,7 +142,7 @@ class Sparsity:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillOptions(Options):
+class DistillOptions(BudgetOptions):
     USUAL_SHARE: ClassVar[float] = 0.25
 
     time: str | float | None = None  # one epoch
@@ -129,10 +156,6 @@ class DistillOptions(Options):
     loss: Callable[[Any, Any], Any] | None = None
     divergence: Callable[[Any, Any], Any] | None = None
     parameters: int | None = None
-    size: float | None = None
-    memory: float | None = None
-    latency: float | None = None
-    speedup: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -142,27 +165,19 @@ class DistillOptions(Options):
             raise InputError(f"--alpha must be from 0 to 1; got {self.alpha}.")
         if not 0 <= self.beta < math.inf:
             raise InputError(f"--beta must be at least 0; got {self.beta}.")
-        for name, value in self._limits.items():
-            if not 0 < value < math.inf:
-                raise InputError(f"--{name} must be more than zero; got {value}.")
-        if self.pattern and (others := [*self._limits, *["keep"] * (self.keep is not None)]):
+        if self.pattern and (others := [*self.limits, *["keep"] * (self.keep is not None)]):
             raise InputError(f"--sparsity can't go with --{others[0]}. Cut first, then distil that folder again.")
         self._check_fine_tune(self.fine_tune)
 
     @property
-    def _limits(self) -> dict[str, float]:
-        names = ("parameters", "size", "memory", "latency", "speedup")
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
-
-    @property
     def kept_share(self) -> float | None:
-        sized = self._limits or self.sparsity is not None or self.student not in (None, ATTENTION)
+        sized = self.limits or self.sparsity is not None or self.student not in (None, ATTENTION)
         return self.keep or (None if sized else self.USUAL_SHARE)
 
     @property
     def cuts(self) -> bool:
         """Whether whole units are pruned."""
-        return bool(self.kept_share or self._limits)
+        return bool(self.kept_share or self.limits)
 
     @property
     def pattern(self) -> Sparsity | None:

@@ -117,3 +117,15 @@ def test_a_nan_sample_is_named():
     inputs[7, 2] = np.nan
     with pytest.raises(InputError, match=r"Row 7 .* NaN"):
         read_rows(inputs)
+
+
+def test_a_large_file_is_sampled_evenly_in_its_order_within_a_bounded_memory(tmp_path, monkeypatch):
+    (tmp_path / "rows.txt").write_text("".join(f"{number}\n" for number in range(100_000)))
+    assert len(files.read_sample(tmp_path / "rows.txt")) == 100_000
+    monkeypatch.setattr(files, "_SAMPLE_BYTES", 400_000)
+    monkeypatch.setattr(files, "LARGEST_FILE_BYTES", 100_000)
+    sample = files.read_sample(tmp_path / "rows.txt")
+    numbers = sample.text.astype(int)
+    assert 150_000 < sample.memory_usage(deep=True).sum() <= 400_000
+    assert numbers.is_monotonic_increasing
+    assert 0.47 < (numbers < 50_000).mean() < 0.53

@@ -16,16 +16,6 @@ from paring.plan.ladder import Rung
 from paring.runtime.timing import Speed
 
 
-@pytest.fixture
-def later_is_faster(monkeypatch):
-    """The tests' models are too small for real timings to rank them the same way on every machine."""
-
-    def timings(sessions, *_):
-        return {file: [Speed(1, 1 / 2**rank, 1.0, 1.0, 1)] for rank, file in enumerate(sessions)}
-
-    monkeypatch.setattr(checking, "time_serving", timings)
-
-
 def test_the_reported_quality_is_that_of_the_saved_file_in_plain_onnx_runtime(result, output, review_files):
     rows = pd.read_csv(review_files[1])
     feed = transformers.AutoTokenizer.from_pretrained(output)(list(rows.Review), padding=True, return_tensors="np")
@@ -67,7 +57,7 @@ def test_checking_stops_at_the_first_miss_and_falls_back(classifier_folder, revi
             layer.resize(1, layer.width)
         return [Rung(sound, 0.5, 0), Rung(broken, 0.3, 0), Rung(deeper, 0.1, 0)]
 
-    monkeypatch.setattr(candidates.Workshop, "_can_prune", lambda *_: True)
+    monkeypatch.setattr(candidates, "why_not_pruned", lambda *_: None)
     monkeypatch.setattr(candidates.Workshop, "_distill", rungs)
     report = paring.compress(classifier_folder, *review_files, time="1s").report
     assert [item.quality and item.quality.verdict for item in report.candidates] == ["proven", "proven", "missed", None]
@@ -105,7 +95,7 @@ def test_a_users_module_is_unchanged_and_reopens_only_when_passed(later_is_faste
     before = copy.deepcopy(model.state_dict())
     inputs = models.batch(*[3, 8, 12, 5] * 50)
     state = torch.get_rng_state()
-    result = paring.compress(model, inputs, max_drop=60, time="20s")
+    result = paring.compress(model, inputs, max_drop=60, time="14s")
     assert model.training
     assert "These outputs of the original are left out: features." in result.report.notes
     assert torch.equal(state, torch.get_rng_state())
@@ -170,7 +160,7 @@ def test_other_families_and_tasks_go_through_and_reopen(family, settings, task, 
     tokenizer = models.tokenizer()
     tokenizer.model_input_names = ["input_ids", "attention_mask"]
     texts = [*models.reviews(400)[0], "word1 " * 99]
-    result = paring.compress(model, texts, tokenizer=tokenizer, max_drop=100, time="25s", threads=1)
+    result = paring.compress(model, texts, tokenizer=tokenizer, max_drop=100, time="16s", threads=1)
     folder = result.save(tmp_path / "o")
     assert result.report.task == task
     assert len(paring.load(folder).predict(texts)) == len(texts)

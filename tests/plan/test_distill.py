@@ -18,7 +18,7 @@ import paring
 from paring.graph.layers import Linear
 from paring.hardware import profile
 from paring.hardware.table import KINDS, LatencyTable, Timing
-from paring.plan import distilling, latency, pricing
+from paring.plan import distilling, pricing
 from paring.plan.job import prepare
 from paring.plan.original import captured
 from paring.train.rates import FRESH_RATE, PRETRAINED_RATE, rate_for
@@ -27,10 +27,6 @@ from paring.train.rates import FRESH_RATE, PRETRAINED_RATE, rate_for
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
     monkeypatch.setattr(distilling, "_FEWEST_LESSONS", 150)
-    monkeypatch.setattr("paring.plan.distill._MOST_TIMING_SECONDS", 0.05)
-    monkeypatch.setattr("paring.plan.budgets._TIMING_SECONDS", 0.2)
-    monkeypatch.setattr(latency, "_SECONDS_EACH", 0.05)
-    monkeypatch.setattr(pricing, "_SECONDS_FOR_A_KERNEL", 0.0)
 
 
 def trained(model, inputs, labels, steps=80):

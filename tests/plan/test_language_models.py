@@ -151,6 +151,14 @@ def test_one_long_line_becomes_many_rows_and_loses_no_text():
     assert "".join(pieces) == f"{text}\n"
 
 
-def test_compress_points_a_language_model_to_quantize(text_file):
-    with pytest.raises(paring.InputError, match="Use paring quantize"):
-        paring.compress(models.language_model("llama"), text_file, tokenizer=models.language_tokenizer())
+def test_compress_gives_a_language_model_the_narrowest_weights_that_hold(text_file, later_is_faster, monkeypatch):
+    monkeypatch.setattr(
+        "paring.plan.formats._time_products", lambda *given: dict(zip(given[2], (1, 0.5, 0.1), strict=True))
+    )
+    monkeypatch.setattr("paring.plan.finishing._WIDENED_STRAIN", -1e9)
+    model, tokenizer = models.language_model("gpt2"), models.language_tokenizer()
+    report = paring.compress(model, text_file, tokenizer=tokenizer, max_length=24, max_drop=30, time="1s").report
+    names = ["8-bit weights in groups", "4-bit weights in groups, 75% of the blocks at 8", "4-bit weights in groups"]
+    assert [it.name for it in report.candidates] == names
+    assert report.compressed.name == names[-1]
+    assert report.candidates[0].megabytes > report.candidates[1].megabytes > report.compressed.megabytes

@@ -11,7 +11,7 @@ from paring.graph.blocks import run_blocks, split_into_blocks
 from paring.graph.integers import IntegerProduct
 from paring.graph.rounding import Range
 from paring.quantization import retrain as retraining
-from paring.quantization.stages import Stages
+from paring.quantization.stages import Stages, rounded
 from paring.quantization.weights import spanning
 from paring.quantization.widths import Sensitivity, as_asked, weight_bytes
 from paring.runtime.precision import Precision
@@ -78,7 +78,7 @@ def test_compensation_beats_nearest_rounding_and_retraining_beats_both(precision
     draw = correlated(48)
     stages = stages_for(models.perceptron(48, 64, 64, 64, 10), draw)
     widths = as_asked(stages.twin, stages.blocks, precision)
-    nearest, calibrated = stages.round(widths, None, stages.take(4)), stages.calibrate(widths, None, AMPLE)
+    nearest, calibrated = rounded(stages.twin, widths, None, stages.take(4)), stages.calibrate(widths, None, AMPLE)
     retrained = stages.retrain(calibrated, Limits(Period.lasting(AMPLE), steps=150))
     unseen = {"input": torch.cat([draw()["input"] for _ in range(50)])}
     errors = [error(stages, network, unseen) for network in (nearest, calibrated, retrained)]

@@ -12,7 +12,7 @@ from paring.cli import table
 from paring.cli.arguments import BAD_INPUT, NOT_MET, Json, Output, option
 from paring.cli.tuning import tune
 from paring.errors import InputError
-from paring.options import ATTENTION, DistillOptions, ExpertOptions, Options, QuantizeOptions
+from paring.options import ATTENTION, CompressOptions, DistillOptions, ExpertOptions, Options, QuantizeOptions
 
 app = typer.Typer(
     help="Make a trained model smaller and faster, and prove it on the file that you ship.",
@@ -47,6 +47,10 @@ TaskName = Annotated[
     option("classification, multi-label, scoring, embedding, tokens, answers or tensors; by default the model's own."),
 ]
 Target = Annotated[Path | None, option("The latency table of the machine that will serve it, from `paring profile`.")]
+Size = Annotated[float | None, option("The file's most MB.")]
+Memory = Annotated[float | None, option("The most MB that serving it takes.")]
+Latency = Annotated[float | None, option("The most milliseconds for a batch.")]
+Speedup = Annotated[float | None, option("At least this many times as fast.")]
 FineTune = Annotated[str | None, option("First train the float model on the labels, for this much of --time.")]
 
 
@@ -59,6 +63,14 @@ def compress(
     max_drop: MaxDrop = Options.max_drop,
     metric: MetricName = None,
     strict: Annotated[bool, option("Accept only a proven verdict.", "--strict")] = Options.strict,
+    speedup: Speedup = None,
+    latency: Latency = None,
+    size: Size = None,
+    memory: Memory = None,
+    recipe: Annotated[Path | None, option("An earlier output folder, whose recipe is repeated.")] = None,
+    portable: Annotated[bool, option("Write standard ONNX operators only.", "--portable")] = False,
+    dry_run: Annotated[bool, option("Only say what it would do, and what that needs.", "--dry-run")] = False,
+    ray: Annotated[str | None, option("The address of a Ray cluster, for the trials of the search.")] = None,
     target: Target = None,
     batch_size: BatchSize = Options.batch_size,
     serve_threads: ServeThreads = Options.serve_threads,
@@ -72,8 +84,8 @@ def compress(
     label_column: LabelColumn = Options.label_column,
     as_json: Json = False,
 ) -> None:
-    """Make the fastest model that holds the quality floor."""
-    _make(model, data, eval_data, output, Options.among(locals()), as_json)
+    """Make the fastest model that holds the quality floor, or the best that also meets your budgets."""
+    _make(model, data, eval_data, output, CompressOptions.among(locals()), as_json, dry_run)
 
 
 @app.command()
@@ -99,10 +111,10 @@ def distill(
     ] = DistillOptions.alpha,
     beta: Annotated[float, option("The weight of attention transfer in the loss.")] = DistillOptions.beta,
     parameters: Annotated[int | None, option("The most parameters, with the embeddings.")] = DistillOptions.parameters,
-    size: Annotated[float | None, option("The file's most MB.")] = DistillOptions.size,
-    memory: Annotated[float | None, option("The most MB that serving it takes.")] = DistillOptions.memory,
-    latency: Annotated[float | None, option("The most milliseconds for a batch.")] = DistillOptions.latency,
-    speedup: Annotated[float | None, option("At least this many times as fast.")] = DistillOptions.speedup,
+    size: Size = None,
+    memory: Memory = None,
+    latency: Latency = None,
+    speedup: Speedup = None,
     target: Target = None,
     max_drop: MaxDrop = Options.max_drop,
     metric: MetricName = None,
@@ -200,7 +212,7 @@ def demo(output: Output = Path("paring-demo"), time: Time = "3m") -> None:
     """Compress a real sentence embedder, on the text of Python's own documentation."""
     from paring.cli.demo import DEMO_MODEL, demo_sentences
 
-    _make(DEMO_MODEL, demo_sentences(), None, output, Options(time=time), as_json=False)
+    _make(DEMO_MODEL, demo_sentences(), None, output, CompressOptions(time=time), as_json=False)
 
 
 @app.command()
@@ -260,9 +272,11 @@ app.command()(tune)
 app.add_typer(table.app, name="table")
 
 
-def _make(model: str, data: Any, eval_data: Path | None, output: Path, options: Options, as_json: bool) -> None:
+def _make(
+    model: str, data: Any, eval_data: Path | None, output: Path, options: Options, as_json: bool, dry_run: bool = False
+) -> None:
     start = clock.monotonic()
-    from paring.cli.display import countdown, show_report
+    from paring.cli.display import countdown, show_forecast, show_report
     from paring.data.files import check_file
     from paring.runtime.folder import check_destination
 
@@ -272,21 +286,21 @@ def _make(model: str, data: Any, eval_data: Path | None, output: Path, options: 
         if isinstance(path, Path) and not path.is_dir():
             check_file(path)
     from paring.plan import compress, distill, experts, quantize
-    from paring.train.loop import Period
+    from paring.plan.request import Request
+    from paring.plan.result import made
+    from paring.report.measurements import Forecast
+    from paring.train.journal import Journal
 
-    with countdown(start, options.seconds) as progress:
-        period = Period(start, start + options.seconds)
-        if isinstance(options, QuantizeOptions):
-            result = quantize.run(model, data, eval_data, options, period, progress)
-        elif isinstance(options, DistillOptions):
-            result = distill.run(model, data, eval_data, options, period, progress)
-        elif isinstance(options, ExpertOptions):
-            result = experts.run(model, data, eval_data, options, period, progress)
-        else:
-            result = compress.run(model, data, eval_data, options, period, progress)
-        result.save(output)
-    show_report(result.report, output, as_json)
-    if result.report.unmet or not result.report.improved:
+    methods = {CompressOptions: compress, DistillOptions: distill, QuantizeOptions: quantize, ExpertOptions: experts}
+    journal = Journal(output.resolve().with_name(f".{output.resolve().name}.checkpoint"))
+    with countdown(lambda: start - journal.spent, options.seconds) as progress:
+        request: Request[Any] = Request(model, data, eval_data, options, progress, journal, start)
+        outcome = compress.forecast(request) if dry_run else made(methods[type(options)].run, request, output).report
+    if isinstance(outcome, Forecast):
+        show_forecast(outcome, as_json)
+        return
+    show_report(outcome, output, as_json)
+    if outcome.unmet or not outcome.improved:
         raise typer.Exit(NOT_MET)
 
 

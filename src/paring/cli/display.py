@@ -20,7 +20,7 @@ from rich.text import Text
 from paring.report import wording
 
 if TYPE_CHECKING:
-    from paring.report.measurements import Evaluation, Report
+    from paring.report.measurements import Evaluation, Forecast, Report
     from paring.tuning.result import Tuning
 
 _LOG_EVERY_SECONDS = 20
@@ -28,10 +28,11 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 @contextmanager
-def countdown(start: float, seconds: float) -> Iterator[Callable[[str], None]]:
-    """A bar with the time left; without a limit, the time so far."""
+def countdown(began: Callable[[], float], seconds: float) -> Iterator[Callable[[str], None]]:
+    """A bar with the time left; without a limit, the time so far. A resumed run turns out to have begun earlier."""
 
     def state() -> tuple[float, str]:
+        start = began()
         if seconds == math.inf:
             return 0.0, "{}:{:02} so far.".format(*divmod(round(time.monotonic() - start), 60))
         left = max(0, round(start + seconds - time.monotonic()))
@@ -98,6 +99,13 @@ def show_report(report: "Report", folder: Path, as_json: bool) -> None:
         *report.notes[:4],
         f"Wrote {folder}. The full report is {folder / 'report.html'}.",
     )
+
+
+def show_forecast(forecast: "Forecast", as_json: bool) -> None:
+    if as_json:
+        show_json(forecast.to_dict())
+    else:
+        show(*wording.expectation(forecast))
 
 
 def show_evaluation(evaluation: "Evaluation", as_json: bool) -> None:

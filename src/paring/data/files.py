@@ -12,11 +12,14 @@ from itertools import islice
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import pandas as pd
 
 from paring.errors import InputError, first_line
 
 LARGEST_FILE_BYTES = 1_000_000_000
+_SAMPLED_FACTOR = 20  # a file that is only sampled may be this many times as large
+_SAMPLE_BYTES = 300_000_000
 CHUNK_ROWS = 8192
 _MOST_CELLS_IN_A_NOTE = 10
 _VECTOR_ROWS = 2048  # DuckDB's unit
@@ -41,14 +44,33 @@ def read_table(path: Path) -> pd.DataFrame:
     return pd.concat(read_chunks(path), ignore_index=True)
 
 
-def read_chunks(path: Path) -> _Chunks:
-    """The same rows, a few thousand at a time. Only Excel and plain text are read whole."""
-    name, rows = check_file(path), 0
+def read_sample(path: Path) -> pd.DataFrame:
+    """The same rows in their order; of a large file, a random sample that takes a bounded memory."""
+    generator, share = np.random.default_rng(0), 1.0
+    kept: list[tuple[pd.DataFrame, int]] = []
+
+    def thinned(chunk: pd.DataFrame, share: float) -> tuple[pd.DataFrame, int]:
+        some = chunk if share == 1 else chunk[generator.random(len(chunk)) < share].copy()
+        images = sum(len(cell.get("bytes") or b"") for cell in some.to_numpy(object).flat if isinstance(cell, dict))
+        return some, int(some.memory_usage(deep=True).sum()) + images
+
+    for chunk in read_chunks(path, 1 if path.name.lower().removesuffix(".gz").endswith(".xlsx") else _SAMPLED_FACTOR):
+        kept.append(thinned(chunk, share))
+        while sum(size for _, size in kept) > _SAMPLE_BYTES:
+            share /= 2
+            for index, (some, _) in enumerate(kept):
+                kept[index] = thinned(some, 0.5)
+    return pd.concat([some for some, _ in kept], ignore_index=True)
+
+
+def read_chunks(path: Path, factor: int = 1) -> _Chunks:
+    """The same rows, a few thousand at a time. Only Excel is read whole. `factor` raises the limit on the size."""
+    name, rows, limit = check_file(path), 0, factor * LARGEST_FILE_BYTES
     try:
         with tempfile.TemporaryDirectory() as folder:
-            plain = _unpack(path, Path(folder) / name) if path.suffix.lower() == ".gz" else path
-            if plain.stat().st_size > LARGEST_FILE_BYTES:
-                raise InputError(f"it is over the limit of {LARGEST_FILE_BYTES / 1e6:.0f} MB; give a part of it")
+            plain = _unpack(path, Path(folder) / name, limit) if path.suffix.lower() == ".gz" else path
+            if plain.stat().st_size > limit:
+                raise InputError(f"it is over the limit of {limit / 1e6:,.0f} MB; give a part of it")
             for chunk in _READERS[name.suffix](plain):
                 if len(filled := _without_empty_rows(chunk)):
                     rows += len(filled)
@@ -69,9 +91,9 @@ def _cause(error: Exception) -> str:
     return f"{first_line(error)} {lines[0] if lines else hint}".strip()
 
 
-def _unpack(path: Path, target: Path) -> Path:
+def _unpack(path: Path, target: Path, limit: int) -> Path:
     with gzip.open(path) as packed, target.open("wb") as plain:
-        while plain.tell() <= LARGEST_FILE_BYTES and (block := packed.read(1 << 20)):
+        while plain.tell() <= limit and (block := packed.read(1 << 20)):
             plain.write(block)
     return target
 
@@ -129,7 +151,10 @@ def _record(line: str, number: int) -> dict[str, object]:
 
 
 def _text(path: Path) -> _Chunks:
-    yield pd.DataFrame({"text": [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]})
+    with path.open(encoding="utf-8-sig") as file:
+        lines = (line.removesuffix("\n") for line in file if line.strip())
+        while batch := list(islice(lines, CHUNK_ROWS)):
+            yield pd.DataFrame({"text": batch})
 
 
 def _excel(path: Path) -> _Chunks:

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from paring.data import columns
-from paring.data.files import read_table
+from paring.data.files import read_sample, read_table
 from paring.data.images import list_folder, looks_like_image, pictures
 from paring.errors import InputError
 
@@ -67,12 +67,13 @@ def read_rows(
     labelled: bool = True,
     images: bool = False,
     arrays: int = 1,
+    sampled: bool = False,
 ) -> Rows:
     """Rows from a path, data frame, Hugging Face dataset, list of texts or pairs, array, dict or loader.
 
     `usual_columns` are the text columns if the table has them and no others were asked for; likewise `usual_labels`.
     With `images`, the rows are pictures instead of texts, and a path may be a folder of them. In a tuple of arrays,
-    the first `arrays` are inputs, and one more is the labels.
+    the first `arrays` are inputs, and one more is the labels. If `sampled`, a part of a large file will do.
     """
     origin, folder, listed = "the data", Path(), False
     if images and looks_like_image(data):
@@ -80,7 +81,9 @@ def read_rows(
     if isinstance(data, str | os.PathLike):
         path = Path(data)
         origin, listed = path.resolve().name if path.is_dir() else path.name, images and path.is_dir()
-        folder, data = (path, list_folder(path)) if listed else (path.parent, read_table(path))
+        folder, data = (
+            (path, list_folder(path)) if listed else (path.parent, (read_sample if sampled else read_table)(path))
+        )
     elif hasattr(data, "column_names") and hasattr(data, "to_pandas"):
         data = data.to_pandas()
     elif isinstance(data, Mapping) and any(map(_holds_text, data.values())):

@@ -1,6 +1,6 @@
 """One training run in which a student imitates its teacher while it shrinks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice, pairwise
 from typing import Protocol
 
@@ -16,6 +16,7 @@ from paring.options import Sparsity
 from paring.train.lessons import Lessons
 from paring.train.loop import AfterStep, Period, Progress, train
 from paring.train.rates import PRETRAINED_RATE, trained_together
+from paring.train.team import Team
 
 _CUTTING_SHARE = 0.65  # of a stage; the rest only trains, at a falling rate
 _REGROWN_SHARE = 0.04  # of the budget at the start; it falls to zero
@@ -58,11 +59,12 @@ def distill(
     seed: int,
     progress: Progress,
     rate: float = PRETRAINED_RATE,
+    size: Callable[[], float] | None = None,
 ) -> Iterator[None]:
     """Prune and train `student` in place until the period ends, pausing after each stage.
 
     The period is as long as the teacher takes for so many `batches`. A stage cuts and then settles, so that the
-    student is fit for use at each pause.
+    student is fit for use at each pause. `size` gives its share of the original's cost, if it has been cut before.
     """
     cutter = Cutter(student, pricing, lessons.teacher, seed)
     full_cost = cost_of(student, pricing)
@@ -71,18 +73,20 @@ def distill(
     momenta = Momenta()
 
     def run(stage: Period, length: float) -> Momenta:
-        size = cost_of(student, pricing) / full_cost
+        left = size() if size else cost_of(student, pricing) / full_cost
         # A model that has lost little needs only small steps.
-        peak = 1 - 0.8 * size if rate == PRETRAINED_RATE else 1.0
-        say = f"Distilling at {size:.0%} of the layers' cost"
+        peak = 1 - 0.8 * left if rate == PRETRAINED_RATE else 1.0
+        say = f"Distilling at {left:.0%} of the layers' cost"
         momentum = _train(student, lessons, stage, stage.next(length), rate, peak, lambda it: progress(f"{say}: {it}"))
         return Momenta.of(student, momentum) if momentum else momenta
 
     for index, bounds in enumerate(pairwise([0.0, *_STAGE_ENDS[stages]])):
         stage = period.between(*bounds)
-        height, spent = index / max(1, stages - 1), 0.0
+        height, spent, is_last = index / max(1, stages - 1), 0.0, index == stages - 1
+        if stage.left() <= 0 and not is_last:  # a resumed run is past it
+            continue
         # A cut is begun only if it can be done before the stage has to settle.
-        while (in_time := stage.left() - spent > stage.length * (1 - _CUTTING_SHARE)) or guide.owes():
+        while (in_time := stage.left() - spent > stage.length * (1 - _CUTTING_SHARE)) or (is_last and guide.owes()):
             started = stage.clock()
             if (share := max(deepest, guide.keep(height, stage.done() / _CUTTING_SHARE if in_time else 1.0))) < 1:
                 progress("Cutting what is least needed")
@@ -133,4 +137,5 @@ def _train(
         progress=progress,
         faster=factors,
         after_step=after_step,
+        team=Team.of(student, lessons) if period.left() > 0 else None,
     )

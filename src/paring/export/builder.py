@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from paring.export.portable import in_standard_operators
+
 RUNTIME_DOMAIN = "com.microsoft"
 OPSETS = {"": 21, RUNTIME_DOMAIN: 1}
 
@@ -12,13 +14,16 @@ OPSETS = {"": 21, RUNTIME_DOMAIN: 1}
 class Builder:
     """Adds nodes to a graph. Inputs may be values, or tensors and arrays, which become initializers."""
 
-    def __init__(self, graph: ir.Graph, prefix: str, before: ir.Node | None = None) -> None:
+    def __init__(self, graph: ir.Graph, prefix: str, before: ir.Node | None = None, portable: bool = False) -> None:
+        self.portable = portable  # it writes standard operators only
         self._graph = graph
         self._prefix = prefix
         self._before = before
         self._count = 0
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        if self.portable and attributes.pop("domain", None):
+            return in_standard_operators(self, kind, *inputs, **attributes)
         return self.node(kind, *inputs, **attributes).outputs[0]
 
     def node(self, kind: str, *inputs: Any, domain: str = "", outputs: int = 1, **attributes: Any) -> ir.Node:

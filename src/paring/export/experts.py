@@ -67,7 +67,7 @@ def branch(
     bias, outputs = layer.project.bias + experts.stand_ins.sum(0), linear(build, experts.rest, summary)
     shared = run(encoded, routing.routed, routing.routed + routing.shared, bias) if routing.shared else bias
     outputs = build.op("Add", outputs, shared)
-    if routing.fused and can_fuse(layer):
+    if routing.fused and can_fuse(layer) and not build.portable:
         outputs = build.op("Add", outputs, _fused(build, layer, experts, tokens, scores))
     else:
         for index, own in enumerate(_tokens_of_each(build, scores, routing.experts, routing.active)):

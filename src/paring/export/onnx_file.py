@@ -71,6 +71,7 @@ class Exporter:
 
     def __init__(self, network: Network, example: Batch, output_name: str) -> None:
         self._network, self.example, self._output_name = network.copy(sharing=network), example, output_name
+        self.portable = False
         self._skeletons: dict[tuple[int, ...], Any] = {}
 
     def of(self, network: Network) -> "Exporter":
@@ -99,7 +100,7 @@ class Exporter:
         for index, node in enumerate(list(model.graph)):
             if node.domain == _STAND_IN:
                 name = node.attributes["name"].as_string()
-                build = Builder(model.graph, str(index), before=node)
+                build = Builder(model.graph, str(index), before=node, portable=self.portable)
                 inputs = [value for value in node.inputs if value is not None]
                 part = network.body.get_submodule(name)
                 result = (
@@ -113,7 +114,7 @@ class Exporter:
                 old.replace_all_uses_with(result, replace_graph_outputs=True)
                 model.graph.remove(node, safe=True)
         model.opset_imports.pop(_STAND_IN, None)
-        model.opset_imports.update(OPSETS)
+        model.opset_imports.update({"": OPSETS[""]} if self.portable else OPSETS)
         passes.RemoveUnusedNodesPass()(model)
         parts = [node.target for node in network.body.graph.find_nodes(op="call_module")]
         # A weight that is read twice is stored once.

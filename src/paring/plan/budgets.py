@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from paring.distillation.budget import Part, Price, Pricing, cost_of, smaller_sizes
 from paring.distillation.cuts import LEAST_WIDTH, can_be_narrowed
@@ -14,7 +15,7 @@ from paring.graph.layers import Product
 from paring.graph.network import Network
 from paring.graph.stack import Stack
 from paring.hardware.memory import megabytes_in_memory
-from paring.options import DistillOptions
+from paring.options import BudgetOptions, DistillOptions
 from paring.plan.job import Job
 from paring.plan.original import Original
 from paring.plan.pricing import Latency, count_weights, typical_feed, weight_prices
@@ -26,7 +27,9 @@ from paring.source.edits import reshape
 
 _TIMING_SECONDS = 1.5
 _NOISE = 0.05  # of a time or a memory: the cut aims this far inside the budget
+_SIZE_MARGIN = 0.004  # training can still change how a file is packed
 _REACHED_AT = 0.5  # of the way through the cutting; training is quicker once the student is small
+_REMEASURED_AT = 0.85  # of the cost when it was last measured
 _SMALLEST_CUT = 0.99
 
 
@@ -47,7 +50,7 @@ class Budget:
 
 
 def budgets_of(
-    job: Job, options: DistillOptions, original: Original, latency: Latency, stock: Latency, teachers: Encoder
+    job: Job, options: BudgetOptions, original: Original, latency: Latency, stock: Latency, teachers: Encoder
 ) -> list[Budget]:
     """`job` and `latency` are the student's; `stock` and `teachers` are the original's prices and encoder."""
     threads, weights = options.serve_threads, count_weights(original.network, tables=False)
@@ -63,15 +66,19 @@ def budgets_of(
     def memory(_: Network, file: Path) -> float:
         return megabytes_in_memory(file, typical_feed(job), threads)
 
-    share, found = options.kept_share, []
+    share, found = options.kept_share if isinstance(options, DistillOptions) else None, []
     if share:
         found.append(
             Budget(f"--keep {share:g}", share * weights, layers, lambda it: f"keeps {it / weights:.3g}", binding=False)
         )
-    if goal := options.parameters:
+    if goal := options.limits.get("parameters"):
         found.append(Budget(f"--parameters {goal}", goal, whole, lambda it: f"has {it:,.0f}"))
     if size := options.size:
-        found.append(Budget(f"--size {size:g}", size, whole, "is {:.3g} MB".format, lambda _, it: file_megabytes(it)))
+        found.append(
+            Budget(
+                f"--size {size:g}", size, whole, "is {:.3g} MB".format, lambda _, it: file_megabytes(it), _SIZE_MARGIN
+            )
+        )
     if most := options.memory:
         found.append(Budget(f"--memory {most:g}", most, whole, "takes {:.3g} MB".format, memory, _NOISE))
     if most := options.latency:
@@ -88,11 +95,16 @@ def budgets_of(
 class Plan:
     """Guides the cutting, and prices it by whichever budget is farthest off. `export` writes a network's file.
 
-    A budget that the smallest possible student misses is refused at once.
+    If it `refuses`, it does so at once for a budget that the smallest possible student misses.
     """
 
     def __init__(
-        self, student: Network, budgets: list[Budget], latency: Latency, export: Callable[[Network], Path]
+        self,
+        student: Network,
+        budgets: list[Budget],
+        latency: Latency,
+        export: Callable[[Network], Path],
+        refuses: bool,
     ) -> None:
         self._student, self._budgets, self._latency, self._export = student, budgets, latency, export
         self._starts = {it: cost_of(student, it.pricing) for it in budgets}
@@ -101,7 +113,7 @@ class Plan:
         self._farthest, self._verified = budgets[0], False
         smallest = _smallest(student)
         for budget, value in self._measured(smallest, [it for it in budgets if it.binding]).items():
-            if value > budget.goal:
+            if refuses and value > budget.goal:
                 raise InputError(
                     f"{budget.option} can't be met: the smallest model that can be cut out {budget.words(value)}. "
                     "Allow more, give a smaller --student, or use paring quantize."
@@ -125,6 +137,10 @@ class Plan:
         }
 
     def keep(self, height: float, way: float) -> float:
+        # Time can fall much faster than the prices say, as when the weights come to fit a cache.
+        is_timed = any(it.measure and it.pricing is self._latency for it in self._budgets)
+        if is_timed and cost_of(self._student, self._latency) < _REMEASURED_AT * self._measured_at:
+            self._verify()
         if not self.owes():
             return 1.0
         left = (1 - min(1.0, way / _REACHED_AT + 0.15)) ** 1.5
@@ -159,8 +175,9 @@ class Plan:
             now, (least, its_value) = cost_of(self._student, budget.pricing), self._least[budget]
             goal = max(its_value, budget.goal * (1 - budget.margin))
             met = value <= (goal + budget.goal) / 2
-            self._aims[budget] = now if met else least + (goal - its_value) / (value - its_value) * (now - least)
-        self._verified = not self._over()
+            way = (goal - its_value) / max(value - its_value, 1e-30)
+            self._aims[budget] = now if met else least + way * (now - least)
+        self._verified, self._measured_at = not self._over(), cost_of(self._student, self._latency)
 
     def _measured(self, network: Network, budgets: list[Budget]) -> dict[Budget, float]:
         file = self._export(network) if any(it.measure for it in budgets) else Path()
@@ -186,5 +203,5 @@ def _smallest(student: Network) -> Network:
     reshape(network, replace(edits, channels={it.name: fewest(it) * it.size for it in network.bundles()}))
     for product in network.find(Product).values():
         if not product.weight.any():  # zeros would take no room in the file
-            product.weight.fill_(1e-3)
+            product.weight = nn.Parameter(torch.full_like(product.weight, 1e-3))
     return network.to(student.device)

@@ -1,149 +1,183 @@
-"""Making and exporting the candidates, from the mildest to the deepest."""
+"""Planning, making and exporting the candidates of `compress`, from the mildest to the deepest."""
 
+import math
 import time
-from collections.abc import Iterator
 from contextlib import closing
-from itertools import count, islice
-from pathlib import Path
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
-import torch
+from pydantic import TypeAdapter
 
 from paring.distillation.budget import cost_of
-from paring.distillation.folding import fold_entries
 from paring.distillation.run import distill, stages_for
-from paring.graph.experts import Experts
-from paring.graph.integers import IntegerTable
 from paring.graph.network import Network
+from paring.options import CompressOptions
 from paring.plan import describe
+from paring.plan.budgets import Budget, Plan, budgets_of
 from paring.plan.checking import Candidate
-from paring.plan.job import Job, token_counts
+from paring.plan.finishing import Finisher
+from paring.plan.forecast import outlook_for, why_not_pruned
+from paring.plan.formats import WIDE_GROUPS
 from paring.plan.ladder import AIMS_WITH_LABELS, AIMS_WITHOUT_LABELS, Ladder, Rung
-from paring.plan.original import Original
+from paring.plan.outlook import FEWEST_BATCHES, Outlook
 from paring.plan.pricing import Latency
+from paring.plan.search import search
+from paring.plan.start import Run
 from paring.plan.steering import Steering
-from paring.quantization.calibrate import quantize_products
-from paring.quantization.retrain import retrain_at_once
-from paring.quantization.tables import quantize_tables
 from paring.runtime.manifest import MODEL_FILE
+from paring.runtime.recipe import INT8, Recipe
+from paring.train.journal import Journal
 from paring.train.lessons import Lessons, shuffled_batches
-from paring.train.loop import Period, Progress
+from paring.train.loop import Period
+from paring.train.rates import thawed
 from paring.train.teacher import Teacher
 
 _SAMPLE_ROWS = 256
 _SAMPLE_BATCHES = 6
-_STEERING_SHARE = 0.005  # of the time, for one pass of the teacher over the steering rows
+# Shares of the time.
+_STEERING_SHARE = 0.005  # for one pass of the teacher over the steering rows
+_SEARCH_SHARE = 0.05
+_RETRAINING_SHARE, _NARROW_RETRAINING_SHARE = 0.03, 0.3
 _LEAST_STEERING_SECONDS = 2
-_RETRAINING_SHARE = 0.03
-# Tables go to 4 bits if that alone causes no more strain than this. It buys size and no speed, so tables
-# that are small at 8 bits get less leeway.
-_TABLE_STRAIN, _SMALL_TABLE_STRAIN = 0.6, 0.1
-_SMALL_TABLE_BYTES = 16_000_000
+_RISKY_LOAD = 0.5  # of int8 alone: a finer format is then made too, to fall back on
+_STRAIN_FOR_A_BUDGET = 1.4  # so far past the floor the last rung goes, if that meets it
+_RECIPE = TypeAdapter(Recipe)
 
 
 class Workshop:
-    def __init__(self, job: Job, original: Original, device: torch.device, folder: Path, progress: Progress) -> None:
-        self._job = job
-        self._original = original
-        self._float = original.network.to(device)
-        self._folders: Iterator[Path] = (folder / f"candidate-{number}" for number in count())
-        self._progress = progress
+    """`recipe` is one to repeat, in place of the search."""
+
+    def __init__(self, run: Run, options: CompressOptions, recipe: Recipe | None) -> None:
+        self._run, self._job, self._options, self._given = run, run.job, options, recipe
+        self._float, job = run.original.network.to(run.device), run.job
         self.notes: list[str] = []
-        generator = np.random.default_rng(job.options.seed)
-        self._token_counts = token_counts(job, generator)
+        self.slowdown = 1.0  # of the target machine
+        generator = np.random.default_rng(options.seed)
         rows = job.train.take(generator.permutation(len(job.train))[:_SAMPLE_ROWS])
-        self._sample = list(islice(shuffled_batches(rows, job.encoder, generator, device), _SAMPLE_BATCHES))
+        self._sample = list(islice(shuffled_batches(rows, job.encoder, generator, run.device), _SAMPLE_BATCHES))
         self._teacher = Teacher(self._float, job.task, self._sample)
-        self._steering = Steering(
-            job, self._teacher, max(_LEAST_STEERING_SECONDS, job.options.seconds * _STEERING_SHARE)
-        )
+        self._steering = Steering(job, self._teacher, max(_LEAST_STEERING_SECONDS, options.seconds * _STEERING_SHARE))
+        self._finisher = Finisher(run, self._sample, self._steering)
+        self._finishing = 0.0  # the seconds that rounding and exporting the whole model take
 
     def exact(self) -> Candidate:
         """Only the savings that change no answer."""
-        return self._export("float, exact savings", self._float)
+        return self._finisher.export(self._float, Recipe(precision=None))
 
-    def candidates(self, period: Period) -> list[Candidate]:
-        job = self._job
-        self._progress("Quantizing the whole model")
+    def plain(self) -> Candidate:
+        """The whole model with 8-bit weights, which no result may be worse than."""
+        self._run.progress("Quantizing the whole model")
         started = time.monotonic()
-        self._original.exporter.prepare(self._float)
+        self._run.original.exporter.prepare(self._float)
         converting = time.monotonic() - started
-        whole = self._float.copy()
-        quantize_tables(whole, 8)
-        quantize_products(whole, self._sample)
-        made = [self._export("int8", whole)]
+        recipe = Recipe(precision=WIDE_GROUPS if self._float.caches and not self._options.portable else INT8)
+        made = self._finisher.export(self._finisher.rounded(self._float, recipe), recipe)
         # Each cut of channels needs a conversion of its own.
-        finishing = time.monotonic() - started + converting * (2 if self._float.bundles() else -1)
-        retraining = job.options.seconds * _RETRAINING_SHARE
-        prunes = self._can_prune(period.left() - finishing - retraining)
-        table_bits = self._table_bits() if prunes else 8
-
-        with closing(Lessons(self._teacher, job.train, job.encoder, job.options.seed)) as lessons:
-            # The pruned candidates together are about as much work to finish as the whole model was.
-            rungs = self._distill(lessons, Period.lasting(period.left() - finishing - retraining)) if prunes else []
-            for index, rung in enumerate(rungs):
-                self._progress("Quantizing the pruned models")
-                fold_entries(rung.network, self._sample)
-                quantize_tables(rung.network, table_bits, self._token_counts)
-                quantize_products(rung.network, self._sample)
-                share = Period.lasting(min(retraining, period.left() - finishing * rung.cost) / (len(rungs) - index))
-                retrained = self._retrain(rung.network, lessons, share)
-                made.append(self._export(f"int8, layers cut to {rung.cost:.0%}", rung.network, retrained))
-            if not rungs and self._retrain(whole, lessons, Period.lasting(min(retraining, period.left() - finishing))):
-                made = [self._export("int8", whole, retrained=True)]
+        cuts_channels = self._float.bundles() and (not self._float.caches or self._options.limits)
+        self._finishing = time.monotonic() - started + converting * (2 if cuts_channels else -1)
         return made
 
-    def _retrain(self, network: Network, lessons: Lessons, period: Period) -> bool:
-        if period.left() < 20 * self._teacher.seconds_per_batch:
-            return False
-        return retrain_at_once(
-            network, lessons, error=self._steering.divergence, period=period, progress=self._progress
+    def candidates(self, plain: Candidate, milliseconds: float, period: Period) -> list[Candidate]:
+        """`milliseconds` are the original's."""
+        assert plain.recipe
+        job, journal, made = self._job, self._run.journal, [plain]
+        batches = (period.left() - self._finishing) / self._teacher.seconds_per_batch
+        outlook = outlook_for(self._float, job, self._options, milliseconds, batches, next(self._run.folders))
+        load = self._steering.load(plain.network)
+        outlook = replace(outlook, tried={plain.recipe.precision: load})
+        if load > _RISKY_LOAD and plain.recipe.precision == INT8 and WIDE_GROUPS in outlook.costs.times:
+            finer = Recipe(precision=WIDE_GROUPS)
+            made.insert(0, self._finisher.export(self._finisher.rounded(self._float, finer), finer))
+        stored = journal.fact("recipe")
+        recipe = _RECIPE.validate_python(stored) if stored else self._given or self._planned(outlook)
+        journal.keep({}, recipe=_RECIPE.dump_python(recipe))
+        narrow = bool(recipe.precision and recipe.precision.weight_bits < 8)
+        retraining = self._options.seconds * (_NARROW_RETRAINING_SHARE if narrow else _RETRAINING_SHARE)
+        # A resumed run mustn't repeat the batches that it has had.
+        with closing(Lessons(self._teacher, job.train, job.encoder, job.options.seed + int(journal.spent))) as lessons:
+            # The pruned candidates together are about as much work to finish as the whole model was.
+            training = Period.lasting(period.left() - self._finishing - retraining)
+            rungs = self._distill(lessons, recipe, outlook, training) if recipe.cost < 1 else []
+            for index, rung in enumerate(rungs):
+                self._run.progress("Quantizing the pruned models")
+                share = min(retraining, period.left() - self._finishing * rung.cost) / (len(rungs) - index)
+                own = replace(recipe, cost=rung.cost)
+                made += self._finisher.finished(rung.network, own, lessons, Period.lasting(share), Journal(None))
+            if not rungs and recipe.precision:
+                left = period.left() - self._finishing * (1 + 2 * narrow)
+                whole = Period.lasting(left if narrow else min(retraining, left))
+                again = self._finisher.finished(self._float, replace(recipe, cost=1.0), lessons, whole, journal)
+                made = [it for it in made if it.recipe != again[-1].recipe] + again
+        return made
+
+    def _planned(self, outlook: Outlook) -> Recipe:
+        self._run.progress("Trying number formats")
+        seconds = _SEARCH_SHARE * self._options.seconds * (outlook.batches >= FEWEST_BATCHES)
+        outlook = search(outlook, self._float, self._sample, self._steering, seconds)
+        limits, is_risky = self._options.limits, max(outlook.tried.values()) > _RISKY_LOAD
+        best = next(it for it in outlook.ranked() if it.format or is_risky or not limits)
+        # The outlook is rough, so it only says whether to prune. How far is found while training.
+        prunes = outlook.can_prune and (bool(limits) or best.cost < 1 or not outlook.generates)
+        if reason := why_not_pruned(self._float, math.inf if limits else outlook.batches):
+            self.notes.append(reason)
+            prunes = False
+        table_bits = (
+            8 if best.format != INT8 else 4 if "size" in limits else self._finisher.table_bits() if prunes else 8
         )
+        return Recipe(cost=min(best.cost, 0.99) if prunes else 1.0, precision=best.format, table_bits=table_bits)
 
-    def _can_prune(self, seconds: float) -> bool:
-        if self._float.find(Experts):
-            self.notes.append("Nothing was pruned: it is a mixture of experts.")
-            return False
-        if not self._float.bundles() and not any(layer.units for layer, _ in self._float.sublayers()):
-            self.notes.append("Nothing was pruned: it has no heads, neurons or channels that are free to go.")
-            return False
-        if seconds < 150 * self._teacher.seconds_per_batch:
-            self.notes.append("Nothing was pruned: --time left no room for training. Allow more.")
-            return False
-        return True
-
-    def _distill(self, lessons: Lessons, period: Period) -> list[Rung]:
-        job = self._job
-        self._progress("Measuring what each part costs")
-        prices = Latency(self._float, job, next(self._folders), integer=True)
-        batches = period.length / self._teacher.seconds_per_batch
-        student = self._float.copy()
+    def _distill(self, lessons: Lessons, recipe: Recipe, outlook: Outlook, period: Period) -> list[Rung]:
+        job, run, journal = self._job, self._run, self._run.journal
+        run.progress("Measuring what each part costs")
+        prices = Latency(self._float, job, next(run.folders), integer=recipe.precision is not None)
+        student, full_cost = thawed(journal.recall("student") or self._float), cost_of(self._float, prices)
         self._teacher.enrol(student)
-        aims = AIMS_WITHOUT_LABELS if job.labels is None else AIMS_WITH_LABELS
-        ladder = Ladder(student, lambda: self._steering.strain(student), lambda: cost_of(student, prices), aims)
-        stages = distill(
+        plan = self._plan(student, prices, recipe, full_cost)
+        if plan and not plan.owes() and not journal.fact("distilling"):
+            return []
+        first, last = AIMS_WITHOUT_LABELS if job.labels is None else AIMS_WITH_LABELS
+        narrow = bool(recipe.precision and recipe.precision.weight_bits < 8)
+        room = max(0.25, 1 - outlook.rounding_load(recipe.precision) * narrow) ** 0.5
+        aims = first * room, 1e9 if self._given else _STRAIN_FOR_A_BUDGET if plan else last * room
+        ladder = Ladder(
+            student, lambda: self._steering.strain(student), lambda: cost_of(student, prices) / full_cost, aims, plan
+        )
+        for index, (cost, strain) in enumerate(journal.fact("rungs") or []):
+            ladder.rungs.append(Rung(thawed(journal.recall(f"rung {index}") or student), cost, strain))
+        period = journal.resumed("distilling", Period(time.monotonic(), period.end))
+        batches = period.length / self._teacher.seconds_per_batch
+        for _ in distill(
             student,
             lessons,
-            pricing=prices,
+            pricing=plan or prices,
             guide=ladder,
-            period=Period(time.monotonic(), period.end),
+            period=period,
             batches=batches,
             stages=stages_for(batches),
             seed=job.options.seed,
-            progress=self._progress,
+            progress=journal.keeping("distilling", {"student": student}, period, run.progress),
+            size=lambda: cost_of(student, prices) / full_cost,
+        ):
+            ladder.add_rung()
+            kept = {f"rung {index}": rung.network for index, rung in enumerate(ladder.rungs)} | {"student": student}
+            journal.keep(kept, rungs=[(it.cost, it.strain) for it in ladder.rungs], distilling=period.done())
+        if job.target and ladder.rungs:
+            self.slowdown = prices.slowdown(ladder.rungs[-1].network)
+            self.notes.append(describe.on_target(job.target, self.slowdown))
+        return ladder.rungs
+
+    def _plan(self, student: Network, prices: Latency, recipe: Recipe, full_cost: float) -> Plan | None:
+        run, file = self._run, next(self._run.folders) / MODEL_FILE
+        budgets = budgets_of(self._job, self._options, run.original, prices, prices, self._job.encoder)
+        if self._given:
+            budgets = [Budget("--recipe", recipe.cost * full_cost, prices, str, binding=False)]
+        if not budgets:
+            return None
+        return Plan(
+            student,
+            budgets,
+            prices,
+            lambda it: run.original.exporter.write(self._finisher.rounded(it, recipe), file),
+            refuses=False,
         )
-        rungs = ladder.climb(stages)
-        if job.target and rungs:
-            self.notes.append(describe.on_target(job.target, prices.slowdown(rungs[-1].network)))
-        return rungs
-
-    def _table_bits(self) -> int:
-        trial = self._float.copy()
-        quantize_tables(trial, 4, self._token_counts)
-        small = sum(table.codes.numel() for table in trial.find(IntegerTable).values()) < _SMALL_TABLE_BYTES
-        return 4 if self._steering.strain(trial) <= (_SMALL_TABLE_STRAIN if small else _TABLE_STRAIN) else 8
-
-    def _export(self, name: str, network: Network, retrained: bool = False) -> Candidate:
-        network.drop_readouts()
-        file = self._original.exporter.write(network, next(self._folders) / MODEL_FILE)
-        return Candidate(name, network, file, describe.steps(self._float, network, retrained=retrained))

@@ -7,17 +7,18 @@ from pathlib import Path
 from paring.errors import InputError
 from paring.graph.network import Network
 from paring.plan import describe
+from paring.plan.disagreements import disagreements
 from paring.plan.job import Job
 from paring.plan.verdict import Judge
-from paring.report.measurements import Measured, Quality, Report, describe_machine
+from paring.report.measurements import Disagreement, Measured, Quality, Report, describe_machine
 from paring.runtime.encoders import Encoder, Runner, run_rows, run_within
+from paring.runtime.recipe import Recipe
 from paring.runtime.session import Session, file_megabytes
 from paring.runtime.timing import THROUGHPUT_BATCH, Speed, time_serving, with_own_cache
 from paring.tasks import Generation
-from paring.tasks.task import all_finite
+from paring.tasks.task import Array, all_finite
 from paring.train.loop import Period
 
-_LEAST_SPEEDUP = 1.05  # less could be noise
 _LONGEST_FULL_TURN_SECONDS = 12
 _TIMED_TOKENS_IN_A_PASSAGE = 50  # a passage costs about as much as this many generated tokens
 
@@ -29,6 +30,7 @@ class Candidate:
     file: Path
     steps: list[str]
     encoder: Encoder | None = None  # a student's own, if it isn't the job's
+    recipe: Recipe | None = None
 
 
 class Checker:
@@ -48,6 +50,7 @@ class Checker:
         self.rows = job.check.take(used)
         self._judge = Judge(job.task, job.metric, job.floor, outputs, None if job.labels is None else job.labels[used])
         self._qualities = {original.file: self._judge(outputs)}
+        self._outputs: dict[Path, Array] = {}
         self._speeds: dict[Path, list[Speed]] = {}
 
     def _runner(self, candidate: Candidate) -> Runner:
@@ -73,19 +76,21 @@ class Checker:
     def quality(self, candidate: Candidate) -> Quality:
         if candidate.file not in self._qualities:
             outputs = run_rows(self._runner(candidate), candidate.encoder or self._job.encoder, self.rows)
-            self._qualities[candidate.file] = self._judge(outputs)
+            self._qualities[candidate.file], self._outputs[candidate.file] = self._judge(outputs), outputs
         return self._qualities[candidate.file]
 
-    def fastest(self, candidates: list[Candidate], seconds: float) -> Candidate | None:
-        """Time these beside the original. None if none is clearly faster."""
+    def disagreements(self, candidate: Candidate) -> list[Disagreement]:
+        outputs = self._outputs.get(candidate.file)
+        return [] if outputs is None else disagreements(self._job.task, self.rows, outputs, self._judge.original)
+
+    def time(self, candidates: list[Candidate], seconds: float) -> None:
+        """These and the original take turns."""
         options = self._job.options
         sessions = {
             it.file: with_own_cache(Session(it.file, options.serve_threads, takes_turns=True), it.encoder)
             for it in (self.original, *candidates)
         }
         self._speeds = time_serving(sessions, self._job.encoder, self.rows, options.batch_size, seconds)
-        best = max(candidates, key=self.speedup, default=None)
-        return best if best and self.speedup(best) >= _LEAST_SPEEDUP else None
 
     def speedup(self, candidate: Candidate) -> float:
         return self._speeds[self.original.file][0].median_ms / self._speeds[candidate.file][0].median_ms

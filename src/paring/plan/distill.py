@@ -1,6 +1,5 @@
 """`distill`: a student of the size that was asked for, made in one pass, and a report on how it came out."""
 
-import tempfile
 import time as clock
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,12 +9,12 @@ from typing import Any
 from paring.options import DistillOptions
 from paring.plan.checking import make_report
 from paring.plan.distilling import Distiller
-from paring.plan.job import prepare
-from paring.plan.result import Result
-from paring.plan.start import start
+from paring.plan.request import Request, request_of
+from paring.plan.result import Result, made
+from paring.plan.start import read_job, started
 from paring.plan.student import student_job
 from paring.source.opening import Model
-from paring.train.devices import choose_device, working
+from paring.train.devices import working
 from paring.train.loop import Period, Progress
 
 _REFERENCE_SHARE = 0.03  # of the time, for the original's answers on the checked rows
@@ -54,6 +53,7 @@ def distill(
     task: str | None = DistillOptions.task,
     text_column: str | Sequence[str] | None = DistillOptions.text_column,
     label_column: str | None = DistillOptions.label_column,
+    checkpoint: str | Path | None = None,
     tokenizer: Any = None,
     image_processor: Any = None,
     progress: Progress | None = None,
@@ -61,45 +61,33 @@ def distill(
     """Distil `model` into a student while pruning that, in one epoch or in `time`.
 
     Neither model is changed. `loss(outputs, labels)` and `divergence(outputs, teacher's outputs)` replace the
-    task's own. `tokenizer` and `image_processor` are for a module that has none of its own, and `progress` is
-    called with a line about what is going on. The other options are those of `paring distill`.
+    task's own.
+    `tokenizer` and `image_processor` are for a module that has none of its own.
+    `progress` is called with a line about what is going on, and `checkpoint` is a folder from which the same call
+    goes on after an interruption. The other options are those of `paring distill`.
     """
-    options = DistillOptions.among(locals())
-    period = Period.lasting(options.seconds)
-    return run(model, data, eval_data, options, period, progress or (lambda _: None), tokenizer, image_processor)
+    return made(run, request_of(DistillOptions, locals()))
 
 
-def run(
-    model: Model,
-    data: Any,
-    eval_data: Any,
-    options: DistillOptions,
-    period: Period,
-    progress: Progress,
-    tokenizer: Any = None,
-    image_processor: Any = None,
-) -> Result:
-    device = choose_device(options.device)
-    progress("Reading the data and the model")
-    job = prepare(model, data, eval_data, options, tokenizer, image_processor)
+def run(request: Request[DistillOptions]) -> Result:
+    options, job = request.options, read_job(request)
     own = None if options.student is None else student_job(job, options)
-    with tempfile.TemporaryDirectory(prefix="paring-") as folder:
+    reference_seconds = min(_MOST_REFERENCE_SECONDS, options.seconds * _REFERENCE_SHARE)
+    with started(request, job, reference_seconds, *filter(None, [own])) as (run, checker):
+        timing_seconds = min(_MOST_TIMING_SECONDS, options.seconds * 0.025)
+        end = run.period.end - checker.seconds_needed(timing_seconds) - run.original.seconds
         with working(options.threads):
-            reference_seconds = min(_MOST_REFERENCE_SECONDS, options.seconds * _REFERENCE_SHARE)
-            job, original, checker = start(job, Path(folder), reference_seconds, progress)
-            timing_seconds = min(_MOST_TIMING_SECONDS, options.seconds * 0.025)
-            end = period.end - checker.seconds_needed(timing_seconds) - original.seconds
-            distiller = Distiller(job, own, options, original, device, Path(folder), progress)
+            distiller = Distiller(run, own, options)
             student = distiller.candidate(Period(clock.monotonic(), end))
-        progress("Checking the exported file")
+        run.progress("Checking the exported file")
         student = replace(student, encoder=own.encoder if own else None)
         missed = checker.quality(student).verdict == "missed" and options.max_drop is not None
-        checker.fastest([student], timing_seconds)
+        checker.time([student], timing_seconds)
         report = replace(
-            make_report(job, checker, [student], student, distiller.notes, period, distiller.uncut),
+            make_report(run.job, checker, [student], student, distiller.notes, run.period, distiller.uncut),
             method="distill",
             unmet=distiller.unmet
             or (f"--max-drop {options.max_drop:g} isn't met. Keep more, or allow more time." if missed else None),
         )
-        progress("Writing the output")
-        return Result(own or job, student, report)
+        run.progress("Writing the output")
+        return Result(own or run.job, student, report, checker)

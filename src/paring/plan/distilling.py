@@ -2,14 +2,11 @@
 
 import math
 import time
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from itertools import count, islice
-from pathlib import Path
+from itertools import islice
 
 import numpy as np
-import torch
 
 from paring.distillation.folding import fold_entries
 from paring.distillation.run import distill, distill_whole
@@ -24,11 +21,12 @@ from paring.plan.budgets import Plan, budgets_of
 from paring.plan.checking import Candidate
 from paring.plan.job import Job
 from paring.plan.labelled import fine_tuned, labeller_of
-from paring.plan.original import Original, captured
-from paring.plan.pricing import Latency
+from paring.plan.original import captured
+from paring.plan.pricing import Latency, count_weights
+from paring.plan.start import Run
 from paring.runtime.manifest import MODEL_FILE
 from paring.train.lessons import BATCH_TOKENS, Lessons, shuffled_batches
-from paring.train.loop import Period, Progress
+from paring.train.loop import Period
 from paring.train.rates import PRETRAINED_RATE, rate_for, thawed
 from paring.train.teacher import Loss, Mix, Teacher
 
@@ -42,18 +40,10 @@ _PASSES_IN_A_STEP = 3
 class Distiller:
     """`own` is the job of a student that isn't cut out of the teacher."""
 
-    def __init__(
-        self,
-        job: Job,
-        own: Job | None,
-        options: DistillOptions,
-        original: Original,
-        device: torch.device,
-        folder: Path,
-        progress: Progress,
-    ) -> None:
+    def __init__(self, run: Run, own: Job | None, options: DistillOptions) -> None:
+        job, original, device, progress = run.job, run.original, run.device, run.progress
         self._job, self._own, self._options, self._original, self._progress = job, own, options, original, progress
-        self._folders: Iterator[Path] = (folder / f"candidate-{number}" for number in count())
+        self._folders, self._journal = run.folders, run.journal
         self._float, self._exporter = original.network.to(device), original.exporter
         generator = np.random.default_rng(options.seed)
         rows = job.train.take(generator.permutation(len(job.train))[:_SAMPLE_ROWS])
@@ -68,22 +58,35 @@ class Distiller:
 
     def candidate(self, period: Period) -> Candidate:
         """`period` has no end if the run is one epoch."""
-        job, options, steps = self._job, self._options, []
-        student = self._student(self.uncut)
+        job, options, steps = self._job, self._options, list[str]()
+        journal = self._journal
+        taught = journal.recall("teacher")
+        journal.start_from(self.uncut, self._exporter.example)
+        student = self._student(journal.recall("student") or self.uncut)
         plan, latency = self._plan(student)
-        if options.fine_tune:
+        if taught:
+            self._float, steps = taught, journal.fact("steps") or []
+        elif options.fine_tune:
             seconds = seconds_of(options.fine_tune, "--fine-tune")
             self._float, step = fine_tuned(job, self._float, self._label_loss(), seconds, self._progress)
             steps.append(step)
             student.body = student.body if self._own else self._student(self._float).body
+            journal.keep({"teacher": self._float, "student": student}, steps=steps)
         labeller = labeller_of(job, job.train) if job.trains_on_labels else None
         teacher = Teacher(self._float, job.task, self._sample, self._mix(bool(labeller)))
         teacher.enrol(student)
         by_epoch = options.time is None
         with closing(
-            Lessons(teacher, job.train, job.encoder, options.seed, labeller=labeller, rows_first=by_epoch)
+            Lessons(
+                teacher,
+                job.train,
+                job.encoder,
+                options.seed + int(journal.spent),
+                labeller=labeller,
+                rows_first=by_epoch,
+            )
         ) as lessons:
-            rate = rate_for(student) if self._own else PRETRAINED_RATE
+            rate = rate_for(self.uncut) if self._own else PRETRAINED_RATE
             self._train(student, lessons, plan, period, rate)
         self._progress("Exporting the student")
         network = self._finished(student)
@@ -122,7 +125,9 @@ class Distiller:
         stock = Latency(self._float, self._job, next(self._folders), integer=False) if self._own else latency
         budgets = budgets_of(job, self._options, self._original, latency, stock, self._job.encoder)
         file = next(self._folders) / MODEL_FILE
-        return Plan(student, budgets, latency, lambda it: self._exporter.write(self._finished(it), file)), latency
+        return Plan(
+            student, budgets, latency, lambda it: self._exporter.write(self._finished(it), file), refuses=True
+        ), latency
 
     def _train(self, student: Network, lessons: Lessons, plan: Plan | None, period: Period, rate: float) -> None:
         job, each, progress = self._job, lessons.teacher.seconds_per_batch, self._progress
@@ -131,15 +136,20 @@ class Distiller:
         else:
             epoch = math.ceil(job.encoder(job.train).lengths.sum() / BATCH_TOKENS)
             length = max(epoch, min(_FEWEST_LESSONS, _FILLING_SECONDS / (_PASSES_IN_A_STEP * each)))
-            period = Period(lessons.count, lessons.count + length, lambda: lessons.count)
+            left = length * (1 - (self._journal.fact("distilling") or 0.0))
+            period = Period(lessons.count, lessons.count + left, lambda: lessons.count)
             batches = _PASSES_IN_A_STEP * length
 
             def progress(line: str) -> None:
                 self._progress(f"{period.done():.0%} of the epoch. {line}")
 
+        period = self._journal.resumed("distilling", period)
+        kept = {"student": student} | ({"teacher": lessons.teacher.network} if self._options.online else {})
+        keeping = self._journal.keeping("distilling", kept, period, progress)
         if plan is None:
-            distill_whole(student, lessons, sparsity=self._options.pattern, period=period, progress=progress, rate=rate)
+            distill_whole(student, lessons, sparsity=self._options.pattern, period=period, progress=keeping, rate=rate)
             return
+        whole = count_weights(self.uncut, tables=False)
         stages = distill(
             student,
             lessons,
@@ -149,8 +159,9 @@ class Distiller:
             batches=batches,
             stages=1,
             seed=job.options.seed,
-            progress=progress,
+            progress=keeping,
             rate=rate,
+            size=lambda: count_weights(student, tables=False) / whole,
         )
         list(stages)
 

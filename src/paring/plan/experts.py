@@ -1,6 +1,5 @@
 """`to_experts`: feed-forward layers as mixtures with a given share on, and a report on how it came out."""
 
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +7,12 @@ from typing import Any
 
 from paring.options import ExpertOptions, RouterKind
 from paring.plan.checking import make_report
-from paring.plan.job import prepare
-from paring.plan.result import Result
+from paring.plan.request import Request, request_of
+from paring.plan.result import Result, made
 from paring.plan.splitting import Splitter
-from paring.plan.start import start
+from paring.plan.start import read_job, started
 from paring.source.opening import Model
-from paring.train.devices import choose_device, working
+from paring.train.devices import working
 from paring.train.loop import Period, Progress
 
 _REFERENCE_SHARE = 0.03  # of the time, for the original's answers on the checked rows
@@ -41,49 +40,40 @@ def to_experts(
     task: str | None = ExpertOptions.task,
     text_column: str | Sequence[str] | None = ExpertOptions.text_column,
     label_column: str | None = ExpertOptions.label_column,
+    checkpoint: str | Path | None = None,
     tokenizer: Any = None,
     image_processor: Any = None,
     progress: Progress | None = None,
 ) -> Result:
     """Split `model`'s feed-forward layers into experts, of which the share `active` runs for each token.
 
-    `model` is never changed. `tokenizer` and `image_processor` are for a module that has none of its own, and
-    `progress` is called with a line about what is going on. The other options are those of `paring experts`.
+    `model` is never changed. `tokenizer` and `image_processor` are for a module that has none of its own.
+    `progress` is called with a line about what is going on, and `checkpoint` is a folder from which the same call
+    goes on after an interruption. The other options are those of `paring experts`.
     """
-    options = ExpertOptions.among(locals())
-    period = Period.lasting(options.seconds)
-    return run(model, data, eval_data, options, period, progress or (lambda _: None), tokenizer, image_processor)
+    return made(run, request_of(ExpertOptions, locals()))
 
 
-def run(
-    model: Model,
-    data: Any,
-    eval_data: Any,
-    options: ExpertOptions,
-    period: Period,
-    progress: Progress,
-    tokenizer: Any = None,
-    image_processor: Any = None,
-) -> Result:
-    device = choose_device(options.device)
-    progress("Reading the data and the model")
-    job = prepare(model, data, eval_data, options, tokenizer, image_processor)
-    with tempfile.TemporaryDirectory(prefix="paring-") as folder:
+def run(request: Request[ExpertOptions]) -> Result:
+    options = request.options
+    with started(request, read_job(request), options.seconds * _REFERENCE_SHARE) as (run, checker):
+        timing_seconds = min(_TIMING_SECONDS, options.seconds * 0.025)
         with working(options.threads):
-            job, original, checker = start(job, Path(folder), options.seconds * _REFERENCE_SHARE, progress)
-            splitter = Splitter(job, options, original, device, Path(folder), progress)
-            dense, timing_seconds = splitter.unsplit(), min(_TIMING_SECONDS, options.seconds * 0.025)
-            mixture = splitter.candidate(Period(period.start, period.end - checker.seconds_needed(timing_seconds)))
-        progress("Checking the exported file")
+            splitter = Splitter(run, options)
+            dense = splitter.unsplit()
+            mixture = splitter.candidate(
+                Period(run.period.start, run.period.end - checker.seconds_needed(timing_seconds))
+            )
+        run.progress("Checking the exported file")
         missed = checker.quality(mixture).verdict == "missed" and options.max_drop is not None
-        checker.fastest([dense, mixture], timing_seconds)
+        checker.time([dense, mixture], timing_seconds)
         gain = checker.speedup(mixture) / checker.speedup(dense)
         notes = [f"Against the dense model with the same exact savings, the experts give {gain:.2f}x.", *splitter.notes]
         report = replace(
-            make_report(job, checker, [dense, mixture], mixture, notes, period),
+            make_report(run.job, checker, [dense, mixture], mixture, notes, run.period),
             method="experts",
             mixtures=splitter.mixtures,
             unmet=f"--max-drop {options.max_drop:g} isn't met. Raise --active, or refine longer." if missed else None,
         )
-        progress("Writing the output")
-        return Result(job, mixture, report)
+        run.progress("Writing the output")
+        return Result(run.job, mixture, report, checker)

@@ -1,6 +1,5 @@
 """`quantize`: the bit widths that were asked for, retrained without labels, and a report on how it came out."""
 
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +7,12 @@ from typing import Any
 
 from paring.options import QuantizeOptions
 from paring.plan.checking import Candidate, Checker, make_report
-from paring.plan.job import prepare
 from paring.plan.quantizing import Quantizer
-from paring.plan.result import Result
-from paring.plan.start import start
+from paring.plan.request import Request, request_of
+from paring.plan.result import Result, made
+from paring.plan.start import read_job, started
 from paring.source.opening import Model
-from paring.train.devices import choose_device, working
+from paring.train.devices import working
 from paring.train.loop import Period, Progress
 
 _REFERENCE_SHARE = 0.02  # of the time, for the original's answers on the checked rows
@@ -44,49 +43,37 @@ def quantize(
     task: str | None = QuantizeOptions.task,
     text_column: str | Sequence[str] | None = QuantizeOptions.text_column,
     label_column: str | None = QuantizeOptions.label_column,
+    checkpoint: str | Path | None = None,
     tokenizer: Any = None,
     image_processor: Any = None,
     progress: Progress | None = None,
 ) -> Result:
     """Give `model` integer weights and activations of 2 to 8 bits, and retrain it on its own float outputs.
 
-    `model` is never changed. `tokenizer` and `image_processor` are for a module that has none of its own, and
-    `progress` is called with a line about what is going on. The other options are those of `paring quantize`.
+    `model` is never changed. `tokenizer` and `image_processor` are for a module that has none of its own.
+    `progress` is called with a line about what is going on, and `checkpoint` is a folder from which the same call
+    goes on after an interruption. The other options are those of `paring quantize`.
     """
-    options = QuantizeOptions.among(locals())
-    period = Period.lasting(options.seconds)
-    return run(model, data, eval_data, options, period, progress or (lambda _: None), tokenizer, image_processor)
+    return made(run, request_of(QuantizeOptions, locals()))
 
 
-def run(
-    model: Model,
-    data: Any,
-    eval_data: Any,
-    options: QuantizeOptions,
-    period: Period,
-    progress: Progress,
-    tokenizer: Any = None,
-    image_processor: Any = None,
-) -> Result:
-    device = choose_device(options.device)
-    progress("Reading the data and the model")
-    job = prepare(model, data, eval_data, options, tokenizer, image_processor)
-    with tempfile.TemporaryDirectory(prefix="paring-") as folder:
+def run(request: Request[QuantizeOptions]) -> Result:
+    options = request.options
+    with started(request, read_job(request), options.seconds * _REFERENCE_SHARE) as (run, checker):
+        timing_seconds = min(_TIMING_SECONDS, options.seconds * 0.025)
         with working(options.threads):
-            job, original, checker = start(job, Path(folder), options.seconds * _REFERENCE_SHARE, progress)
-            original.exporter.prepare(original.network)
-            timing_seconds = min(_TIMING_SECONDS, options.seconds * 0.025)
-            quantizer = Quantizer(job, options, original, device, Path(folder), progress)
-            end = period.end - checker.seconds_needed(timing_seconds, passes=2)
-            candidates, chosen = quantizer.candidates(Period(period.start, end))
-        progress("Checking the exported files")
+            run.original.exporter.prepare(run.original.network)
+            quantizer = Quantizer(run, options)
+            end = run.period.end - checker.seconds_needed(timing_seconds, passes=2)
+            candidates, chosen = quantizer.candidates(Period(run.period.start, end))
+        run.progress("Checking the exported files")
         for candidate in candidates:
             checker.quality(candidate)
-        checker.fastest([chosen], timing_seconds)
-        report = make_report(job, checker, candidates, chosen, quantizer.notes, period)
+        checker.time([chosen], timing_seconds)
+        report = make_report(run.job, checker, candidates, chosen, quantizer.notes, run.period)
         report = replace(report, method="quantize", modules=quantizer.modules, unmet=_unmet(options, checker, chosen))
-        progress("Writing the output")
-        return Result(job, chosen, report)
+        run.progress("Writing the output")
+        return Result(run.job, chosen, report, checker)
 
 
 def _unmet(options: QuantizeOptions, checker: Checker, chosen: Candidate) -> str | None:

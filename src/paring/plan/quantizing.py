@@ -1,13 +1,10 @@
 """Taking a job through the stages of quantizing, on time, and exporting what they make."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, count, islice
-from pathlib import Path
 
 import numpy as np
-import torch
 
 from paring.errors import InputError
 from paring.graph.blocks import split_into_blocks
@@ -15,11 +12,11 @@ from paring.graph.network import Network
 from paring.options import EFFORTS, QuantizeOptions, seconds_of
 from paring.plan import describe
 from paring.plan.checking import Candidate
-from paring.plan.job import Job, token_counts
+from paring.plan.job import token_counts
 from paring.plan.labelled import fine_tuned
-from paring.plan.original import Original
+from paring.plan.start import Run
 from paring.quantization.reference import run_in_integers
-from paring.quantization.stages import Stages
+from paring.quantization.stages import Stages, rounded
 from paring.quantization.widths import Sensitivity, Widths, as_asked, weight_bytes
 from paring.report.measurements import Module
 from paring.runtime.manifest import MODEL_FILE
@@ -27,7 +24,7 @@ from paring.runtime.precision import Precision
 from paring.runtime.session import Session, file_megabytes
 from paring.train.devices import to_batch
 from paring.train.lessons import BATCH_TOKENS, is_augmented, new_batches
-from paring.train.loop import Period, Progress
+from paring.train.loop import Period
 from paring.train.retrain import Limits
 from paring.train.walk import Pair
 
@@ -42,20 +39,12 @@ _SPARE_BYTES_FOR_A_PRODUCT = 1000
 
 
 class Quantizer:
-    def __init__(
-        self,
-        job: Job,
-        options: QuantizeOptions,
-        original: Original,
-        device: torch.device,
-        folder: Path,
-        progress: Progress,
-    ) -> None:
-        self._job, self._options, self._original, self._progress = job, options, original, progress
-        self._twin = original.network.to(device).requires_grad_(False)
-        self._folders: Iterator[Path] = (folder / f"candidate-{number}" for number in count())
+    def __init__(self, run: Run, options: QuantizeOptions) -> None:
+        self._job, self._options, self._original, self._progress = run.job, options, run.original, run.progress
+        self._twin = run.original.network.to(run.device).requires_grad_(False)
+        self._folders, self._journal = run.folders, run.journal
         self._generator = np.random.default_rng(options.seed)
-        self._token_counts = token_counts(job, self._generator)
+        self._token_counts = token_counts(run.job, self._generator)
         self._exporting_seconds = 0.0
         self._first_steps: list[str] = []
         self.notes: list[str] = []
@@ -63,12 +52,17 @@ class Quantizer:
 
     def candidates(self, period: Period) -> tuple[list[Candidate], Candidate]:
         """The calibrated model, and the retrained one if there was time; and which is closer to the float one."""
-        if self._options.fine_tune:
+        if taught := self._journal.recall("teacher"):
+            self._twin, self._first_steps = taught.requires_grad_(False), self._journal.fact("steps")
+        elif self._options.fine_tune:
             seconds, before_tuning = seconds_of(self._options.fine_tune, "--fine-tune"), self._twin
             self._twin, step = fine_tuned(self._job, self._twin, self._job.task.label_loss, seconds, self._progress)
             (self.notes if self._twin is before_tuning else self._first_steps).append(step)
+            self._journal.keep({"teacher": self._twin}, steps=self._first_steps)
         stages = self._stages(period)
-        chosen = self._calibrated(stages, period)
+        earlier = stages.recall("calibrated")
+        chosen = self._export("calibrated", earlier) if earlier else self._calibrated(stages, period)
+        stages.keep({} if earlier else {"calibrated": chosen.network})
         made = [chosen]
         started = time.monotonic()
         before = after = Pair(chosen.network, self._twin).errors(stages.blocks, stages.held_out)
@@ -94,7 +88,7 @@ class Quantizer:
         held_out.sort(key=lambda batch: -next(iter(batch.values())).numel())  # the fullest sets the pace
         endless = chain.from_iterable(new_batches(job.train, job.encoder, twin, generator) for _ in count())
         distinct = np.inf if is_augmented(job.encoder) else len(list(job.encoder(job.train).by_length(BATCH_TOKENS)))
-        stages = Stages(twin, blocks, job.task, endless, distinct, held_out, generator, self._progress)
+        stages = Stages(twin, blocks, job.task, endless, distinct, held_out, generator, self._progress, self._journal)
         del held_out[max(1, int(stages.affordable(_HELD_OUT_SHARE * period.left(), 1))) :]
         return stages
 
@@ -112,7 +106,7 @@ class Quantizer:
             return calibrated(widths)
         batches = stages.take(min(8, stages.affordable(_SENSITIVITY_SHARE * period.left(), len(widths.products))))
         sensitivity = Sensitivity(self._twin, stages.blocks, stages.task, widths, batches, self._progress)
-        candidate = self._export("rounded", stages.round(widths, self._token_counts, batches[:1]))
+        candidate = self._export("rounded", rounded(self._twin, widths, self._token_counts, batches[:1]))
         while True:  # all that the file holds besides the codes is measured, not estimated
             spare = _SPARE_BYTES_FOR_A_PRODUCT * len(widths.products)
             widths = sensitivity.widths_within(weight_bytes(self._twin, widths) - self._excess(candidate) - spare)

@@ -2,13 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator
 from contextlib import closing
-from itertools import count, islice
-from pathlib import Path
+from itertools import islice
 
 import numpy as np
-import torch
 
 from paring.errors import InputError
 from paring.experts.convert import make_up_for_skips, measure_harm, routing_of, sample_inputs, share_out, split_network
@@ -23,15 +20,14 @@ from paring.options import ExpertOptions
 from paring.plan import describe
 from paring.plan.checking import Candidate
 from paring.plan.dispatch import choose_dispatch
-from paring.plan.job import Job
-from paring.plan.original import Original
 from paring.plan.pricing import typical_feed
+from paring.plan.start import Run
 from paring.plan.steering import Steering
 from paring.report.measurements import Mixture
 from paring.runtime.manifest import MODEL_FILE
 from paring.train.devices import run_network
 from paring.train.lessons import Lessons, new_batches, shuffled_batches
-from paring.train.loop import Period, Progress
+from paring.train.loop import Period
 from paring.train.rates import thawed
 from paring.train.retrain import Limits
 from paring.train.teacher import Teacher
@@ -45,17 +41,10 @@ _FEW_TOKENS, _SIZE_FOR_FEW, _SIZE_FOR_MANY = 8, 32, 128
 
 
 class Splitter:
-    def __init__(
-        self,
-        job: Job,
-        options: ExpertOptions,
-        original: Original,
-        device: torch.device,
-        folder: Path,
-        progress: Progress,
-    ) -> None:
-        self._job, self._options, self._progress = job, options, progress
-        self._folders: Iterator[Path] = (folder / f"mixture-{number}" for number in count())
+    def __init__(self, run: Run, options: ExpertOptions) -> None:
+        job, original, device = run.job, run.original, run.device
+        self._job, self._options, self._progress = job, options, run.progress
+        self._folders, self._journal = run.folders, run.journal
         if original.network.find(Experts):
             raise InputError(f"{job.source.origin.name} already has experts. Start from the dense model.")
         self.dense = original.network.copy(sharing=original.network)
@@ -80,7 +69,8 @@ class Splitter:
         return Candidate("dense, exact savings", self._original.network, file, [])
 
     def candidate(self, period: Period) -> Candidate:
-        network, steps = self.converted(period), list[str]()
+        network, steps = self._journal.recall("mixture") or self.converted(period), list[str]()
+        self._journal.keep({"mixture": network})
         started, job = time.monotonic(), self._job
         self._progress("Timing the ways to run the experts")
         samples = sample_inputs(self.dense, self._sample[:1])
@@ -122,16 +112,20 @@ class Splitter:
     def _refined(self, network: Network, period: Period) -> tuple[Network, list[str]]:
         job, options, teacher = self._job, self._options, self._teacher
         steering = Steering(job, teacher, max(2.0, _STEERING_SHARE * options.seconds))
-        period = period.next(options.refine_seconds)
+        done = self._journal.fact("refining") or 0.0
+        period = period.next(options.refine_seconds * (1.001 - done))
         if period.left() < 30 * teacher.seconds_per_batch:
             self.notes.append("Nothing was refined: the time left no room for it. Allow more.")
             return network, []
         student = thawed(network)
         teacher.enrol(student)
         limits = Limits(period, _USUAL_STEPS if options.refine is None else math.inf)
-        with closing(Lessons(teacher, job.train, job.encoder, options.seed)) as lessons:
-            gained = refine(student, lessons, error=steering.divergence, limits=limits, progress=self._progress)
-        if not gained:
+        keeping = self._journal.keeping(
+            "refining", {"mixture": student}, self._journal.resumed("refining", period), self._progress
+        )
+        with closing(Lessons(teacher, job.train, job.encoder, options.seed + int(self._journal.spent))) as lessons:
+            gained = refine(student, lessons, error=steering.divergence, limits=limits, progress=keeping)
+        if not gained and not done:
             self.notes.append("Refining gained nothing on the held-out rows, so the computed mixture is kept.")
             return network, []
         student.drop_readouts()

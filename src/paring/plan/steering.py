@@ -47,6 +47,10 @@ class Steering:
         outputs = np.concatenate([self._task.digest(run_network(network, feed), feed) for feed, _ in self._lessons])
         return self._judge.drop(outputs) / max(self._judge.floor, 1e-9) if all_finite(outputs) else np.inf
 
+    def load(self, network: Network) -> float:
+        """The strain, on a scale on which the harms of two changes add up."""
+        return max(0.0, self.strain(network)) ** self._judge.metric.power
+
     @torch.no_grad()
     def divergence(self, network: Network) -> float:
         """A smooth measure, which can tell apart two states that are close."""

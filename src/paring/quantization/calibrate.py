@@ -64,7 +64,7 @@ def calibrate_network(
             network.set_submodule(path, to_nearest(products[path], precision))
     for path, total in sums.items():
         network.set_submodule(path, IntegerSum(total.relu, _output_range(outputs[path])))
-    _share_ranges(network)
+    share_ranges(network)
 
 
 def _mark(network: Network, paths: list[str], batches: Sequence[Batch]) -> tuple[dict[str, Seen], dict[str, Seen]]:
@@ -197,7 +197,7 @@ def _least_error_range(seen: Seen, bits: int, gain: Tensor, spread: Tensor | Non
     return best, rounded
 
 
-def _share_ranges(network: Network) -> None:
+def share_ranges(network: Network) -> None:
     """A convolution that reads 8-bit codes takes them as they are, so that they pass from kernel to kernel."""
 
     def part(node: fx.Node) -> object:

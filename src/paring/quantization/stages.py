@@ -16,7 +16,7 @@ from paring.graph.integers import IntegerProduct, TiedTable
 from paring.graph.layers import Table
 from paring.graph.network import Network
 from paring.quantization.block_training import BlockTraining
-from paring.quantization.calibrate import calibrate_network
+from paring.quantization.calibrate import calibrate_network, share_ranges
 from paring.quantization.compensate import compensate
 from paring.quantization.influence import measure_influence
 from paring.quantization.retrain import Rates
@@ -24,6 +24,7 @@ from paring.quantization.tables import integer_table
 from paring.quantization.widths import Widths
 from paring.tasks.task import Task
 from paring.train.devices import mixed_precision
+from paring.train.journal import Journal
 from paring.train.loop import Period, Progress
 from paring.train.retrain import Limits, retrain
 from paring.train.walk import Costs, Pair, Sample
@@ -39,6 +40,17 @@ _INFLUENCE_SHARE = 0.05
 # Training on the outputs pays only over many steps, which a large model has no time for.
 _OUTPUT_SHARE, _SLIGHT_OUTPUT_SHARE, _STEPS_WORTH_THE_OUTPUT_SHARE = 0.4, 0.08, 80
 _OUTPUT_RATES = Rates(codes=0.0, scales=1e-3, ranges=1e-3)
+
+
+def rounded(twin: Network, widths: Widths, token_counts: Tensor | None, batches: list[Batch]) -> Network:
+    """The integer network with each weight at its nearest code."""
+    network, ties = twin.copy(sharing=twin), twin.ties()
+    calibrate_network(network, batches, widths.products, plain=ties.values())
+    for path, bits in widths.tables.items():
+        network.set_submodule(path, integer_table(twin.find(Table)[path], bits, token_counts))
+    for table, product in ties.items():
+        network.set_submodule(table, TiedTable(network.find(IntegerProduct)[product]))
+    return network.requires_grad_(False)
 
 
 class Stages:
@@ -57,7 +69,9 @@ class Stages:
         held_out: list[Batch],
         generator: np.random.Generator,
         progress: Progress,
+        journal: Journal | None = None,
     ) -> None:
+        self._journal = journal or Journal(None)
         self.twin, self.blocks, self.task, self.held_out = twin, blocks, task, held_out
         self._batches, self._distinct, self._generator, self._progress = batches, distinct, generator, progress
         self._ties = twin.ties()
@@ -74,21 +88,20 @@ class Stages:
         each = 2 * self._costs.stream_bytes + sum(value.nbytes for value in self.held_out[0].values())
         return list(islice(self._batches, max(1, int(min(count, self._distinct, _SAMPLE_BYTES / each)))))
 
-    def round(self, widths: Widths, token_counts: Tensor | None, batches: list[Batch]) -> Network:
-        """The integer network with each weight at its nearest code."""
-        network = self.twin.copy(sharing=self.twin)
-        calibrate_network(network, batches, widths.products, plain=self._ties.values())
-        for path, bits in widths.tables.items():
-            network.set_submodule(path, integer_table(self.twin.find(Table)[path], bits, token_counts))
-        for table, product in self._ties.items():
-            network.set_submodule(table, TiedTable(network.find(IntegerProduct)[product]))
-        return network.requires_grad_(False)
+    def keep(self, networks: dict[str, Network], **facts: object) -> None:
+        self._journal.keep(networks, pace=(self._calibrating_batches, self._compensating_seconds), **facts)
+
+    def recall(self, name: str) -> Network | None:
+        if network := self._journal.recall(name):
+            self._calibrating_batches, self._compensating_seconds = self._journal.fact("pace")
+            share_ranges(network.requires_grad_(False))
+        return network
 
     def calibrate(self, widths: Widths, token_counts: Tensor | None, seconds: float) -> Network:
         """The integer network with its errors compensated, from as many batches as the time allows."""
         batches = self.take(min(_MOST_CALIBRATING_BATCHES, self.affordable(seconds, _CALIBRATING_PASSES)))
         self._calibrating_batches = len(batches)
-        network = self.round(widths, token_counts, batches)
+        network = rounded(self.twin, widths, token_counts, batches)
         pair, samples = Pair(network, self.twin), list(map(Sample, batches))
         for index, block in enumerate(self.blocks):
             self._progress(f"Calibrating block {index + 1} of {len(self.blocks)}")
@@ -100,12 +113,15 @@ class Stages:
 
     def retrain(self, calibrated: Network, limits: Limits) -> Network | None:
         """A retrained copy; None if the period is too short to be of use."""
-        spare = limits.period.left() - sum(self._compensating_seconds)
-        if (steps := self.affordable(spare, _TRAINING_PASSES)) < 10:
+        earlier, done = self.recall("retrained"), self._journal.fact("blocks") or 0
+        spare = limits.period.left() - sum(self._compensating_seconds[done:])
+        if (steps := self.affordable(spare, _TRAINING_PASSES)) < 10 and not earlier:
             return None
-        network = calibrated.copy(sharing=self.twin)
+        network = earlier or calibrated.copy(sharing=self.twin)
         share = _OUTPUT_SHARE if _OUTPUT_SHARE * steps >= _STEPS_WORTH_THE_OUTPUT_SHARE else _SLIGHT_OUTPUT_SHARE
-        self._retrain_blocks(network, replace(limits, period=Period.lasting(limits.period.left() - share * spare)))
+        if done < len(self.blocks):
+            period = Period.lasting(limits.period.left() - share * spare)
+            self._retrain_blocks(network, replace(limits, period=period), done)
         self._retrain_on_outputs(network, limits)
         return network
 
@@ -116,7 +132,9 @@ class Stages:
             pairs = ((run_blocks(self.blocks, it, batch) for it in (network, self.twin)) for batch in self.held_out)
             return float(np.mean([float(self.task.divergence(*(it.float() for it in pair))) for pair in pairs]))
 
-    def _retrain_blocks(self, network: Network, limits: Limits) -> None:
+    def _retrain_blocks(self, network: Network, limits: Limits, done: int) -> None:
+        """The first `done` blocks have been retrained by an earlier run."""
+
         def spare(index: int) -> float:
             return limits.period.left() - sum(self._compensating_seconds[index:])
 
@@ -133,6 +151,12 @@ class Stages:
                 yield from (samples[number] for number in self._generator.permutation(len(samples)))
 
         for index, (block, influence) in enumerate(zip(self.blocks, influences, strict=True)):
+            if index < done:
+                fixed.update(
+                    it for path in (*block.products, *block.sums) for it in network.get_submodule(path).parameters()
+                )
+                self._advance(pair, block, samples + held_out)
+                continue
             # What the block made up for has changed with the retraining of those before it.
             compensate(pair, block, samples[: self._calibrating_batches], plain=self._ties.values())
             costs = self._costs.seconds[index:]
@@ -142,6 +166,8 @@ class Stages:
             BlockTraining(pair, block, influence, self.task).run(
                 lessons(), held_out, fixed, replace(limits, period=period), say
             )
+            if self._journal.is_due or block.last:
+                self.keep({"retrained": network}, blocks=index + 1)
             self._advance(pair, block, samples + held_out)
 
     def _retrain_on_outputs(self, network: Network, limits: Limits) -> None:
@@ -159,6 +185,7 @@ class Stages:
             return
         for parameter in set(network.parameters()) - _tied_parameters(network) - set(self.twin.parameters()):
             parameter.requires_grad_()
+        say = self._saying("Retraining the scales on the outputs")
         retrain(
             network,
             self._batches,
@@ -166,7 +193,7 @@ class Stages:
             error=lambda: self.divergence(network),
             rates=_OUTPUT_RATES.of(network),
             limits=limits,
-            progress=self._saying("Retraining the scales on the outputs"),
+            progress=self._journal.keeping("scales", {"retrained": network}, limits.period, say),
         )
         network.requires_grad_(False)
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from typing import Any, Literal
 
+from paring.runtime.recipe import Recipe
 from paring.runtime.routing import Routing
 from paring.runtime.timing import Speed
 
@@ -93,6 +94,37 @@ class Report:
     modules: list[Module] = field(default_factory=list)
     mixtures: list[Mixture] = field(default_factory=list)
     unmet: str | None = None  # a budget or a floor that was asked for, and how far off the result is
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    """The start of a checked row, and both answers. It is the user's data, so only the page holds it."""
+
+    row: str
+    original: str
+    compressed: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """What a dry run expects. The speed-up and the size are estimates, unlike all else here."""
+
+    source: str
+    task: str
+    recipe: Recipe
+    speedup: float
+    megabytes: float
+    original_megabytes: float
+    within_floor: bool
+    within_budgets: bool
+    minutes: float
+    gigabytes: float
+    free_gigabytes: float
+    rows: int
+    checked_rows: int
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

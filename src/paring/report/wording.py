@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from paring.runtime.timing import CACHED_TOKENS
 
 if TYPE_CHECKING:
-    from paring.report.measurements import Measured, Quality, Report
+    from paring.report.measurements import Forecast, Measured, Quality, Report
 
 
 def headline(report: Report) -> str:
-    if not report.improved:
+    if not report.improved and not report.unmet:
         return "No gain: nothing that holds the floor is faster here. The output is the original, in float."
     shrink = report.original.megabytes / report.compressed.megabytes
     size = f"{shrink:.1f}x smaller" if shrink >= 1.05 else f"{report.compressed.megabytes:.1f} MB"
@@ -32,6 +32,22 @@ def explain(quality: Quality) -> str:
     if quality.harmed_classes:
         text += f" These classes lose far more: {', '.join(quality.harmed_classes)}."
     return text
+
+
+def expectation(forecast: Forecast) -> list[str]:
+    doubts = {
+        "The floor looks out of reach": not forecast.within_floor,
+        "The budgets look out of reach": not forecast.within_budgets,
+    }
+    return [
+        f"{forecast.source} ({forecast.task}) would learn from {forecast.rows:,} rows, and be checked on up to "
+        f"{forecast.checked_rows:,}. The likeliest recipe is: {forecast.recipe.name}.",
+        f"Expect roughly {forecast.speedup:.1f}x the speed, and {forecast.megabytes:.3g} MB instead of "
+        f"{forecast.original_megabytes:.3g}. Training finds how deep the cut can go, so both can be off by half.",
+        *(f"{words} with that recipe." for words, holds in doubts.items() if holds),
+        f"It would take up to {forecast.minutes:.3g} minutes and about {forecast.gigabytes:.1f} GB of memory; "
+        f"{forecast.free_gigabytes:.1f} GB is free. Nothing was written.",
+    ]
 
 
 def comparison(model: Measured, original: Measured | None) -> list[list[str]]:
@@ -71,12 +87,12 @@ def candidate_columns(report: Report) -> list[str]:
 
 def candidate_lines(report: Report) -> list[list[str]]:
     lines = []
-    for item in report.candidates:
+    for number, item in enumerate(report.candidates, 1):
         judged = ["not checked", "", ""]
         if quality := item.quality:
             verdict = f"missed: {', '.join(quality.harmed_classes[:3])}" if quality.harmed_classes else quality.verdict
             judged = [verdict, f"{quality.drop:.2f}", f"{quality.bound:.2f}"]
         speedup = f"{report.original.speeds[0].median_ms / item.speeds[0].median_ms:.1f}x" if item.speeds else ""
         chosen = " (chosen)" if item == report.compressed else ""
-        lines.append([item.name + chosen, *judged, speedup, f"{item.megabytes:.1f}"])
+        lines.append([f"{number}. {item.name}{chosen}", *judged, speedup, f"{item.megabytes:.1f}"])
     return lines

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from paring.errors import InputError, first_line
 from paring.runtime.encoders import Inputs
 from paring.runtime.precision import Precision
+from paring.runtime.recipe import Recipe
 from paring.runtime.routing import Routing
 from paring.tasks.outputs import Outputs
 
@@ -100,6 +101,7 @@ class Manifest:
     text_columns: list[str]
     source: Origin
     edits: Edits
+    recipe: Recipe | None = None  # of a folder that `compress` made
     files: list[str]
     report: dict[str, Any]
 

@@ -38,6 +38,12 @@ class Generation(Task):
     def columns(self, outputs: Array) -> dict[str, Array]:
         return {"text": outputs}
 
+    def gaps(self, outputs: Array, original: Array) -> Array:
+        return (outputs[:, 0] - original[:, 0]) / np.maximum(outputs[:, 1], 1)
+
+    def in_words(self, outputs: Array) -> list[str]:
+        return [f"perplexity {np.exp(row[0] / max(row[1], 1)):.3g}" for row in outputs]
+
     def read_labels(self, labels: Array, origin: str) -> Array:
         raise InputError(f"A language model is judged on text alone. Remove the label column from {origin}.")
 

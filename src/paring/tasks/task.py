@@ -34,6 +34,11 @@ class Metric:
     floor: float = 1.0  # the points that may be lost by default
     relative: bool = False  # a cost instead, of any size, whose loss is its rise in percent
 
+    @property
+    def power(self) -> int:
+        """Changed answers grow as the root of an error's variance, and a cost as that variance."""
+        return 1 if self.relative else 2
+
     def shown(self, score: float) -> float:
         return float(score if self.relative else 100 * score)
 
@@ -133,6 +138,22 @@ class Task(ABC):
     def closeness(self, outputs: Array, original: Array) -> dict[str, float]:
         """Finer figures of likeness to the original, by name, to show beside the metric."""
         return {}
+
+    def gaps(self, outputs: Array, original: Array) -> Array:
+        """For each row, how far its answer is from the original's; 0 where it is the same."""
+        if outputs.dtype == object:
+            likeness = self.likeness().scorer(outputs, original)
+            return np.array([1 - likeness(np.array([row])) for row in range(len(outputs))])
+        distances = np.linalg.norm((outputs - original).reshape(len(outputs), -1), axis=1)
+        said = [next(iter(self.columns(it).values())) for it in (outputs, original)]
+        return distances * (said[0] != said[1]) if said[0].dtype == object else distances
+
+    def in_words(self, outputs: Array) -> list[str]:
+        """Each row's answer, in short."""
+        columns = list(self.columns(outputs).values())
+        if columns[0].dtype == object:
+            return list(map(str, columns[0]))
+        return [", ".join(f"{it:.3g}" for it in row[:3]) + ", ..." * (len(row) > 3) for row in np.stack(columns, 1)]
 
     def class_hits(self, outputs: Array, labels: Array) -> dict[str, NDArray[np.bool_]]:
         """For each class, whether each of its rows was recognised. Empty where there are no classes."""

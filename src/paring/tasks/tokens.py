@@ -97,6 +97,9 @@ class Tokens(Task):
     def columns(self, outputs: Array) -> dict[str, Array]:
         return {"entities": objects(json.dumps(row, ensure_ascii=False) for row in self.predict(outputs))}
 
+    def in_words(self, outputs: Array) -> list[str]:
+        return ["; ".join(f"{it['text']}: {it['label']}" for it in row) for row in self.predict(outputs)]
+
     def as_labels(self, outputs: Array) -> Array:
         """A tag for each run of characters between spaces, as labelled data has them; -1 past the model's length."""
 

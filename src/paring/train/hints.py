@@ -71,14 +71,14 @@ class Hints:
 
     @torch.no_grad()
     def __init__(self, teacher: Network, student: Network, sample: list[Batch]) -> None:
-        self._readouts: dict[str, Readout] = {}
+        self.readouts: dict[str, Readout] = {}
         self._matches: list[_Match] = []
         theirs, ours = _states(teacher, sample), _states(student, sample)
         layers = [[path for path in states[0] if isinstance(states[0][path], Flow)] for states in (theirs, ours)]
         if all(layers) and _count(theirs[0][layers[0][0]]) == _count(ours[0][layers[1][0]]):
             for step in range(1, _HINTED_PLACES + 1):
                 wanted, given = (paths[max(0, len(paths) * step // _HINTED_PLACES - 1)] for paths in layers)
-                if wanted not in self._readouts and given not in self.student_paths:
+                if wanted not in self.readouts and given not in self.student_paths:
                     self._match_states(student, _Match(given, wanted), theirs, ours)
         elif any(value.ndim > 2 for value in sample[0].values()):
             self._match_maps(theirs, ours)
@@ -96,7 +96,7 @@ class Hints:
         return {
             it.teacher: attention_map(states[it.teacher], it.sizes)
             if it.sizes
-            else self._readouts[it.teacher](_real(states[it.teacher]))
+            else self.readouts[it.teacher](_real(states[it.teacher]))
             for it in self._matches
         }
 
@@ -125,7 +125,7 @@ class Hints:
         assert isinstance(layer, Sublayer)
         same = values.shape[1] == readout.weight.shape[1] and float((readout(values) - hints).square().mean()) < 0.05
         layer.readout = Readout(readout.weight, readout.bias) if same else _least_squares(values, hints)
-        self._readouts[match.teacher] = readout
+        self.readouts[match.teacher] = readout
         self._matches.append(match)
 
     def _match_maps(self, theirs: list[dict[str, State]], ours: list[dict[str, State]]) -> None:

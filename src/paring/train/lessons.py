@@ -110,6 +110,12 @@ class Lessons(Iterator[Lesson]):
             self.cache.add(lesson)
         return lesson
 
+    def for_another_process(self) -> Callable[[int, torch.device], "Lessons"]:
+        """From that process's number and device to lessons of its own."""
+        teacher, rows, encoder, labeller = self.teacher, self._rows, self._encoder, self._labeller
+        seed = int(self._generator.integers(2**31))
+        return lambda rank, device: Lessons(teacher.to(device), rows, encoder, seed + rank, labeller=labeller)
+
     def close(self) -> None:
         self.cache.close()
 

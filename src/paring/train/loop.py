@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.train.devices import mixed_precision
+from paring.train.team import Team
 
 Progress = Callable[[str], None]
 AfterStep = Callable[[Mapping[Tensor, Mapping[str, Tensor]]], None]  # it gets Adam's state for each parameter
@@ -73,6 +74,7 @@ def train(
     faster: Callable[[str], float] = lambda name: 1.0,
     epsilon: float = 1e-8,
     after_step: AfterStep | None = None,
+    team: Team | None = None,
 ) -> dict[Tensor, Tensor]:
     """Train in place with Adam until the period or the lessons end, and return each trained parameter's momentum.
 
@@ -90,9 +92,13 @@ def train(
     means = [parameter.detach().clone() for parameter in parameters]
     steps = averaged = 0
     while period.left() > 0 and (lesson := next(lessons, None)) is not None:
+        if team:
+            team.begin_step()
         with torch.enable_grad(), mixed_precision(device):
             value = loss(network, lesson)
         value.backward()
+        if team:
+            team.end_step()
         steps += 1
         for group in optimizer.param_groups:
             group["lr"] = rate() * group["factor"] * min(1.0, steps / _WARM_UP_STEPS)

@@ -51,6 +51,12 @@ class Teacher:
         spreads = [float(self._divergence(it.mean(0).expand_as(it), it)) for it in answers]
         self._spread = abs(sum(spreads)) / len(spreads) + 1e-9
 
+    def to(self, device: torch.device) -> "Teacher":
+        self.device = device
+        for module in (self.network, *(self._hints.readouts.values() if self._hints else ())):
+            module.to(device)
+        return self
+
     def enrol(self, student: Network) -> None:
         """Choose what this student copies besides the outputs. It must come before the lessons that it trains on."""
         self._hints = Hints(self.network, student, self._sample) if self.mix.beta else None

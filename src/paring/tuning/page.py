@@ -1,27 +1,18 @@
 """A study as one self-contained HTML page."""
 
-import base64
-import io
-import warnings
 from collections import Counter
-from collections.abc import Callable
 from itertools import groupby
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
+from paring.report.pictures import BLUE, GREEN, INK, picture
 from paring.report.templates import render
 from paring.tuning.forecast import HORIZON, came_true
 from paring.tuning.goal import SECONDS
 from paring.tuning.history import Results, metrics_of, proposal_of
 from paring.tuning.proposal import importances
 from paring.tuning.rule import Watch
-
-_INK, _BLUE, _GREEN = "#7d8890", "#3d7fc4", "#2a9d80"
-_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 11}
-_COLOURS = ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color")
 
 
 def render_study(results: Results, reason: str, saved: int) -> str:
@@ -38,8 +29,8 @@ def render_study(results: Results, reason: str, saved: int) -> str:
         budget=watch.max_trials,
         saved=saved,
         saved_seconds=saved * float(np.mean(seconds or [0])),
-        progress=_picture(lambda axes: _draw_progress(axes, results)) if results.best else None,
-        forecasts=_picture(lambda axes: _draw_forecasts(axes, watch)) if any(watch.forecasts) else None,
+        progress=picture(lambda axes: _draw_progress(axes, results), "Trials") if results.best else None,
+        forecasts=picture(lambda axes: _draw_forecasts(axes, watch), "Trials") if any(watch.forecasts) else None,
         evidence=watch.evidence() if trials else None,
         tested=len(came_true(watch.scores, watch.forecasts)),
         horizon=HORIZON,
@@ -67,8 +58,8 @@ def _proposal_lines(results: Results) -> list[list[str]]:
 def _draw_progress(axes: Axes, results: Results) -> None:
     scores = results.watch.scores
     counts, bests, shown = np.arange(1, len(scores) + 1), np.minimum.accumulate(scores), results.goal.loss
-    axes.plot(counts, list(map(shown, scores)), ".", color=_INK, alpha=0.6, label="Each trial")
-    axes.step(counts, list(map(shown, bests)), color=_BLUE, where="post", label="Best so far")
+    axes.plot(counts, list(map(shown, scores)), ".", color=INK, alpha=0.6, label="Each trial")
+    axes.step(counts, list(map(shown, bests)), color=BLUE, where="post", label="Best so far")
     best, typical = bests[-1], np.quantile(scores[np.isfinite(scores)], 0.85)
     if typical > best:  # the worst trials would squash the rest
         axes.set_ylim(*sorted([shown(best - (typical - best) / 20), shown(typical)]))
@@ -79,21 +70,10 @@ def _draw_forecasts(axes: Axes, watch: Watch) -> None:
     made = np.array([(at + 1, it.gain) for at, it in enumerate(watch.forecasts) if it])
     actual = np.array([(at, gain) for at, _, gain in came_true(watch.scores, watch.forecasts)]).reshape(-1, 2)
     needed = 100 * watch.min_gain * HORIZON / watch.max_trials
-    axes.plot(made[:, 0], 100 * made[:, 1], color=_BLUE, label="Forecast")
-    axes.plot(actual[:, 0], 100 * actual[:, 1], ".", color=_GREEN, label="What came")
-    axes.axhline(needed, color=_INK, linestyle=":", label="Needed to go on")
+    axes.plot(made[:, 0], 100 * made[:, 1], color=BLUE, label="Forecast")
+    axes.plot(actual[:, 0], 100 * actual[:, 1], ".", color=GREEN, label="What came")
+    axes.axhline(needed, color=INK, linestyle=":", label="Needed to go on")
     axes.set_yscale("symlog", linthresh=0.1)
     axes.yaxis.set_major_formatter("{x:g}%")
     axes.set_ylim(bottom=-0.01)
     axes.set_ylabel(f"Gain in the next {HORIZON} trials")
-
-
-def _picture(draw: Callable[[Axes], None]) -> str:
-    with rc_context(_STYLE | dict.fromkeys(_COLOURS, _INK)), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
-        figure = Figure(figsize=(6.4, 3.2), layout="constrained")
-        axes = figure.subplots()
-        draw(axes)
-        axes.set_xlabel("Trials")
-        figure.legend(frameon=False, loc="outside upper center", ncols=3)
-        figure.savefig(picture := io.BytesIO(), format="svg", transparent=True)
-    return f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"

@@ -1,0 +1,29 @@
+"""What `compress` did to a model, in a form that can be repeated on other data or a retrained model."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from paring.runtime.precision import Precision
+
+INT8 = Precision()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    cost: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of the layers' time that pruning leaves
+    precision: Precision | None = INT8  # None is float
+    table_bits: Literal[4, 8] = 8  # of the embedding tables, beside int8
+    wide_share: Annotated[float, Field(ge=0, le=1)] = 0.0  # of the blocks, from the last, that keep 8-bit weights
+
+    @property
+    def name(self) -> str:
+        if self.precision is None:
+            numbers = "float" if self.cost < 1 else "float, exact savings"
+        elif self.precision == INT8:
+            numbers = "int8"
+        else:
+            numbers = f"{self.precision.weight_bits}-bit weights{' in groups' * bool(self.precision.group)}"
+        wide = f", {self.wide_share:.0%} of the blocks at 8" * bool(self.wide_share)
+        return numbers + wide + f", layers cut to {self.cost:.0%}" * (self.cost < 1)

@@ -1,0 +1,125 @@
+"""Checkpoints: the networks of a run as they were a minute ago, for the same run to go on from."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
+
+from paring.errors import InputError
+from paring.graph.capture import Batch
+from paring.graph.network import Network
+from paring.runtime.manifest import Edits
+from paring.source.edits import put_together, take_apart
+from paring.train.loop import Period, Progress
+
+SECONDS_BETWEEN = 45.0
+_PREFIX = "paring-"  # of all that it writes, and may delete
+_STATE = f"{_PREFIX}state.json"
+
+
+class Journal:
+    """Without a folder, it keeps nothing. A network's file is complete before the state names it."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._state: dict[str, Any] = {"facts": {}, "files": {}}
+        self._started = self._saved = time.monotonic()
+        self._base: tuple[Network, Batch] | None = None
+        self.spent = 0.0  # the seconds that earlier runs had used
+
+    @contextmanager
+    def opened(self, identity: Callable[[], str], started: float) -> Iterator[None]:
+        """What another job left there is dropped."""
+        if self._folder is None:
+            yield
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self._folder / f"{_PREFIX}lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"Another run is using {self._folder}. Wait for it, or name another output.") from None
+        try:
+            with lock:
+                self._state["identity"] = identity()
+                with suppress(OSError, ValueError, KeyError):
+                    stored = json.loads((self._folder / _STATE).read_bytes())
+                    if stored["identity"] == self._state["identity"]:
+                        self._state, self.spent = stored, stored["spent"]
+                self._started = started - self.spent
+                yield
+        finally:
+            if not (self._folder / _STATE).exists():
+                self.discard()
+
+    def start_from(self, original: Network, example: Batch) -> None:
+        """Every network that is kept descends from this one."""
+        self._base = original, example
+
+    def fact(self, name: str) -> Any:
+        return self._state["facts"].get(name)
+
+    def recall(self, name: str) -> Network | None:
+        if not (self._folder and self._base and (file := self._state["files"].get(name))):
+            return None
+        network = self._base[0].copy().cpu()
+        try:
+            with safetensors.safe_open(self._folder / Path(file).name, "pt") as stored:
+                edits = TypeAdapter(Edits).validate_json(stored.metadata()["edits"])
+                put_together(network, edits, {key: stored.get_tensor(key) for key in stored.keys()}, self._base[1])  # noqa: SIM118
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InputError(f"The checkpoint is damaged. Delete {self._folder} to start again.") from error
+        return network.to(self._base[0].device)
+
+    def keep(self, networks: dict[str, Network], **facts: Any) -> None:
+        if self._folder is None:
+            return
+        for name, network in networks.items():
+            bare = network.copy(sharing=network)
+            bare.drop_readouts()
+            edits, tensors = take_apart(bare)
+            file = self._state["files"][name] = f"{_PREFIX}{time.time_ns()}.safetensors"
+            safetensors.torch.save_file(
+                tensors, self._folder / file, {"edits": TypeAdapter(Edits).dump_json(edits).decode()}
+            )
+        self._state["facts"] |= facts
+        self._saved = time.monotonic()
+        (fresh := self._folder / f"{_PREFIX}new").write_text(
+            json.dumps(self._state | {"spent": self._saved - self._started})
+        )
+        fresh.replace(self._folder / _STATE)
+        for old in self._folder.glob(f"{_PREFIX}*.safetensors"):
+            if old.name not in self._state["files"].values():
+                old.unlink()
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self._saved >= SECONDS_BETWEEN
+
+    def keeping(self, stage: str, networks: dict[str, Network], period: Period, progress: Progress) -> Progress:
+        """A `progress` that also keeps these networks now and then, and how much of the period has passed."""
+
+        def keep_and_say(line: str) -> None:
+            if self.is_due:
+                self.keep(networks, **{stage: period.done()})
+            progress(line)
+
+        return keep_and_say
+
+    def resumed(self, stage: str, period: Period) -> Period:
+        """The period, begun so much earlier that as much of it has passed as had in that stage."""
+        done = min(self.fact(stage) or 0.0, 0.999)
+        return Period(period.start - max(0.0, period.length) * done / (1 - done), period.end, period.clock)
+
+    def discard(self) -> None:
+        """Once the result is safe."""
+        if self._folder:
+            for file in self._folder.glob(f"{_PREFIX}*"):
+                file.unlink()
+            with suppress(OSError):  # it may hold the user's files too
+                self._folder.rmdir()
