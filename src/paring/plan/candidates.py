@@ -92,7 +92,7 @@ class Workshop:
         stored = journal.fact("recipe")
         recipe = _RECIPE.validate_python(stored) if stored else self._given or self._planned(outlook)
         journal.keep({}, recipe=_RECIPE.dump_python(recipe))
-        narrow = bool(recipe.precision and recipe.precision.weight_bits < 8)
+        narrow = recipe.is_narrow
         retraining = self._options.seconds * (_NARROW_RETRAINING_SHARE if narrow else _RETRAINING_SHARE)
         # A resumed run mustn't repeat the batches that it has had.
         with closing(Lessons(self._teacher, job.train, job.encoder, job.options.seed + int(journal.spent))) as lessons:
@@ -122,10 +122,10 @@ class Workshop:
         if reason := why_not_pruned(self._float, math.inf if limits else outlook.batches):
             self.notes.append(reason)
             prunes = False
-        table_bits = (
-            8 if best.format != INT8 else 4 if "size" in limits else self._finisher.table_bits() if prunes else 8
-        )
-        return Recipe(cost=min(best.cost, 0.99) if prunes else 1.0, precision=best.format, table_bits=table_bits)
+        recipe = Recipe(cost=min(best.cost, 0.99) if prunes else 1.0, precision=best.format)
+        if not recipe.is_plain:
+            return recipe
+        return replace(recipe, table_bits=4 if "size" in limits else self._finisher.table_bits() if prunes else 8)
 
     def _distill(self, lessons: Lessons, recipe: Recipe, outlook: Outlook, period: Period) -> list[Rung]:
         job, run, journal = self._job, self._run, self._run.journal
@@ -137,8 +137,7 @@ class Workshop:
         if plan and not plan.owes() and not journal.fact("distilling"):
             return []
         first, last = AIMS_WITHOUT_LABELS if job.labels is None else AIMS_WITH_LABELS
-        narrow = bool(recipe.precision and recipe.precision.weight_bits < 8)
-        room = max(0.25, 1 - outlook.rounding_load(recipe.precision) * narrow) ** 0.5
+        room = max(0.25, 1 - outlook.rounding_load(recipe.precision) * recipe.is_narrow) ** 0.5
         aims = first * room, 1e9 if self._given else _STRAIN_FOR_A_BUDGET if plan else last * room
         ladder = Ladder(
             student, lambda: self._steering.strain(student), lambda: cost_of(student, prices) / full_cost, aims, plan

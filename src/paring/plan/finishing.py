@@ -23,7 +23,7 @@ from paring.quantization.stages import rounded
 from paring.quantization.tables import quantize_tables
 from paring.quantization.widths import as_asked
 from paring.runtime.manifest import MODEL_FILE
-from paring.runtime.recipe import INT8, Recipe
+from paring.runtime.recipe import Recipe
 from paring.train.journal import Journal
 from paring.train.lessons import Lessons
 from paring.train.loop import Period
@@ -52,9 +52,9 @@ class Finisher:
     def rounded(self, network: Network, recipe: Recipe) -> Network:
         """A copy with each weight at its nearest code. It has the speed and size of a finished one."""
         network = self._folded(network)
-        if recipe.precision == INT8 and not network.ties():
+        if recipe.precision and recipe.is_plain and not network.ties():
             quantize_tables(network, recipe.table_bits, self._token_counts)
-            quantize_products(network, self._sample)
+            quantize_products(network, self._sample, recipe.precision)
         elif recipe.precision:
             widths = as_asked(network, split_into_blocks(network), recipe.precision)
             network = rounded(network, widths, self._token_counts, self._sample)
@@ -65,9 +65,9 @@ class Finisher:
     ) -> list[Candidate]:
         """Retrained for as long as the period lasts. A milder mix of widths may come before it."""
         precision, run = recipe.precision, self._run
-        if precision is None or precision.weight_bits == 8:
+        if precision is None or not precision.is_narrow:
             network = self.rounded(network, recipe)
-            worth_it = precision == INT8 and period.left() >= 20 * lessons.teacher.seconds_per_batch
+            worth_it = recipe.is_plain and period.left() >= 20 * lessons.teacher.seconds_per_batch
             retrained = (
                 worth_it
                 and not network.caches
@@ -84,16 +84,15 @@ class Finisher:
         )
         own = replace(run, original=replace(run.original, network=self._folded(network)), journal=journal)
         narrow = Quantizer(own, options).candidates(period)[1]
-        made = [replace(self.export(narrow.network, replace(recipe, wide_share=0), narrow.name == "retrained"))]
+        retrained = narrow.name == "retrained"
+        made = [self.export(narrow.network, replace(recipe, wide_share=0), retrained)]
         if recipe.wide_share or self._steering.strain(narrow.network) > _WIDENED_STRAIN:
             wide = self.rounded(network, replace(recipe, precision=replace(precision, weight_bits=8)))
             for share in [recipe.wide_share] if recipe.wide_share else _WIDE_SHARES:
                 mixed = _widened(narrow.network, wide, share)
                 if self._steering.strain(mixed) <= _WIDENED_STRAIN:
                     break
-            made[: bool(recipe.wide_share)] = [
-                self.export(mixed, replace(recipe, wide_share=share), narrow.name == "retrained")
-            ]
+            made[: bool(recipe.wide_share)] = [self.export(mixed, replace(recipe, wide_share=share), retrained)]
         return made
 
     def export(self, network: Network, recipe: Recipe, retrained: bool = False) -> Candidate:

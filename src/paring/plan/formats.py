@@ -66,9 +66,9 @@ def measure_costs(network: Network, job: Job, options: CompressOptions, scratch:
     else:
         formats += [] if options.portable else [WIDE_GROUPS, NARROW_GROUPS]
         times = _time_products(network, job, formats, scratch)
-    for bits in (4, 3, 2) if options.size else ():  # they save only disk
+    for bits in (6, 4, 3, 2) if options.size else ():  # they save only disk
         like = INT8 if INT8 in times else NARROW_GROUPS
-        times[Precision(bits, 8, like.group)] = times[like]
+        times[Precision(bits, 8, like.group)] = times[WIDE_GROUPS if like.group and bits > 4 else like]
     return Costs(
         {format: _OTHER_WORK + (1 - _OTHER_WORK) * share for format, share in times.items()},
         _weights(products),

@@ -15,7 +15,7 @@ from paring.plan.formats import Costs, Format
 AIMED_LOAD = 0.85
 FEWEST_BATCHES = 150  # that the teacher answers in the time left; with fewer, pruning isn't mended
 # After retraining. A language model's floor is far tighter for its size than a classifier's.
-_ROUNDING_LOADS = {8: 0.05, 4: 0.35, 3: 1.0, 2: 3.0}
+_ROUNDING_LOADS = {8: 0.05, 6: 0.08, 4: 0.35, 3: 1.0, 2: 3.0}
 _LANGUAGE_FACTOR, _LANGUAGE_PRUNING_FACTOR = 4.0, 400.0
 _MEMORY_FACTOR = 1.3  # over the weights alone
 _COSTS = np.geomspace(1, 0.01, 200)
@@ -51,7 +51,7 @@ class Outlook:
     def rounding_load(self, format: Format) -> float:
         if format is None or format in self.tried:
             return self.tried.get(format, 0.0)
-        language = _LANGUAGE_FACTOR if self.generates and format.weight_bits < 8 else 1.0
+        language = _LANGUAGE_FACTOR if self.generates and format.is_narrow else 1.0
         return _ROUNDING_LOADS[format.weight_bits] * language * self.leeway
 
     def pruning_load(self, cost: float) -> float:

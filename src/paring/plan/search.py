@@ -39,7 +39,7 @@ class Trials:
             raise optuna.TrialPruned
         widths = as_asked(self.network, split_into_blocks(self.network), format)
         load = min(1e6, self.steering.load(rounded(self.network, widths, None, self.sample[:2])))
-        load *= _LEFT_AFTER_RETRAINING if format.weight_bits < 8 else 1.0
+        load *= _LEFT_AFTER_RETRAINING if format.is_narrow else 1.0
         prospect = replace(self.outlook, tried={format: load}).prospect(format)
         return {"score": prospect.badness(bool(self.outlook.options.limits)), "load": load}
 

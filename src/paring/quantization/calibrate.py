@@ -16,6 +16,7 @@ from paring.graph.rounding import Range
 from paring.graph.trace import operator
 from paring.quantization.weights import spanning
 from paring.runtime.precision import Precision
+from paring.runtime.recipe import INT8
 
 # Smaller matrices gain nothing from integers, and a model's last product is often one of them.
 _SMALLEST_WEIGHT = 4096
@@ -36,11 +37,11 @@ class Seen:
     places: int = 0  # the axes that follow the channels
 
 
-def quantize_products(network: Network, batches: Sequence[Batch]) -> None:
-    """Replace the convolutions and the large matrix products by 8-bit ones, in place."""
+def quantize_products(network: Network, batches: Sequence[Batch], precision: Precision = INT8) -> None:
+    """Replace the convolutions and the large matrix products by integer ones, in place."""
     products = network.find(Product).items()
     large = [path for path, it in products if isinstance(it, Convolution) or it.weight.numel() >= _SMALLEST_WEIGHT]
-    calibrate_network(network, batches, dict.fromkeys(large, Precision()))
+    calibrate_network(network, batches, dict.fromkeys(large, precision))
 
 
 @torch.no_grad()

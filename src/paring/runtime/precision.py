@@ -21,6 +21,11 @@ class Precision:
         return self.activation_bits is not None and self.group is None
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether rounding each weight to its nearest code won't do."""
+        return self.weight_bits < 6
+
+    @property
     def top(self) -> int:
         """The highest weight code."""
         # x86 without VNNI adds two uint8 x int8 products in 16 bits. 2 x 255 x 63 fits; 2 x 255 x 127 saturates.

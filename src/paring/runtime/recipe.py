@@ -14,8 +14,17 @@ INT8 = Precision()
 class Recipe:
     cost: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of the layers' time that pruning leaves
     precision: Precision | None = INT8  # None is float
-    table_bits: Literal[4, 8] = 8  # of the embedding tables, beside int8
+    table_bits: Literal[4, 8] = 8  # of the embedding tables, in a plain recipe
     wide_share: Annotated[float, Field(ge=0, le=1)] = 0.0  # of the blocks, from the last, that keep 8-bit weights
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.precision is not None and self.precision.is_narrow
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it runs in the int8 kernels, and needs no more than rounding and a short retraining."""
+        return self.precision is not None and self.precision.fixed_range and not self.is_narrow
 
     @property
     def name(self) -> str:
