@@ -8,8 +8,9 @@ from onnx import load
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from paring.experts.convert import make_up_for_skips, share_out, split_network
+from paring.experts.convert import share_out, split_network
 from paring.experts.grouping import balanced
+from paring.experts.skips import make_up_for_skips
 from paring.experts.split import Wish, split_layer
 from paring.export.experts import can_fuse
 from paring.graph.experts import Neurons
@@ -201,11 +202,11 @@ def test_a_network_with_all_on_is_the_dense_one_and_with_some_on_exports_and_reo
     assert routings[0].active > routings[-1].active
     assert (routings[1].follows is not None) == (router == "chain")
     before = (network(**held_out) - wanted).square().mean()
-    make_up_for_skips(network, dense, batches, print)
+    make_up_for_skips(network, dense, batches, [draw()], print)
     given = network(**held_out)
     assert (given - wanted).square().mean() < before
     for fused in (False, True):
-        set_fused(network, fused)
+        set_fused(layers.values(), fused)
         file = models.exported(dense, network, tmp_path, example)
         assert (models.run_file(file, held_out) - given).abs().amax(1).median() < 3e-3
     put_together(reopened, *take_apart(network), example)

@@ -52,11 +52,12 @@ def test_a_budget_out_of_reach_ends_with_status_3_and_the_page_shows_rows_as_tex
 def chooser(**limits):
     """Candidates are numbers: their speed-up over an original of 12 ms and 12 MB, and the points that they lose."""
     checker = SimpleNamespace(
+        original=None,
         speedup=lambda it: it,
         measured=lambda it: SimpleNamespace(speeds=[Speed(1, 12 / it, 0, 0, 1)], megabytes=12 / it),
         quality=lambda it: SimpleNamespace(drop=it, unit="points"),
     )
-    return Chooser(None, CompressOptions(**limits), checker)
+    return Chooser(None, CompressOptions(**limits), checker, lambda _: 1)
 
 
 class Made(float):

@@ -52,7 +52,7 @@ class Workshop:
         self._run, self._job, self._options, self._given = run, run.job, options, recipe
         self._float, job = run.original.network.to(run.device), run.job
         self.notes: list[str] = []
-        self.slowdown = 1.0  # of the target machine
+        self._prices: dict[bool, Latency] = {}
         generator = np.random.default_rng(options.seed)
         rows = job.train.take(generator.permutation(len(job.train))[:_SAMPLE_ROWS])
         self._sample = list(islice(shuffled_batches(rows, job.encoder, generator, run.device), _SAMPLE_BATCHES))
@@ -104,12 +104,23 @@ class Workshop:
                 share = min(retraining, period.left() - self._finishing * rung.cost) / (len(rungs) - index)
                 own = replace(recipe, cost=rung.cost)
                 made += self._finisher.finished(rung.network, own, lessons, Period.lasting(share), Journal(None))
-            if not rungs and recipe.precision:
-                left = period.left() - self._finishing * (1 + 2 * narrow)
-                whole = Period.lasting(left if narrow else min(retraining, left))
-                again = self._finisher.finished(self._float, replace(recipe, cost=1.0), lessons, whole, journal)
-                made = [it for it in made if it.recipe != again[-1].recipe] + again
+            left = period.left() - self._finishing * (1 + 2 * narrow)
+            whole, rest = replace(recipe, cost=1.0), Period.lasting(left if narrow else min(retraining, left))
+            whole = whole if self._options.size else replace(whole, table_bits=8)
+            is_new = all(it.recipe != whole for it in made) or self._finisher.retrains(whole, lessons, rest)
+            if not rungs and whole.precision and is_new:
+                again = self._finisher.finished(self._float, whole, lessons, rest, journal)
+                made = [it for it in made if it.recipe != whole] + again
         return made
+
+    def slowdown(self, candidate: Candidate) -> float:
+        """Its time on the target machine, as a multiple of its time here."""
+        return self._latency(candidate.recipe).slowdown(candidate.network.to_float()) if self._job.target else 1.0
+
+    def _latency(self, recipe: Recipe | None) -> Latency:
+        if (integer := bool(recipe and recipe.precision)) not in self._prices:
+            self._prices[integer] = Latency(self._float, self._job, next(self._run.folders), integer)
+        return self._prices[integer]
 
     def _planned(self, outlook: Outlook) -> Recipe:
         self._run.progress("Trying number formats")
@@ -130,7 +141,7 @@ class Workshop:
     def _distill(self, lessons: Lessons, recipe: Recipe, outlook: Outlook, period: Period) -> list[Rung]:
         job, run, journal = self._job, self._run, self._run.journal
         run.progress("Measuring what each part costs")
-        prices = Latency(self._float, job, next(run.folders), integer=recipe.precision is not None)
+        prices = self._latency(recipe)
         student, full_cost = thawed(journal.recall("student") or self._float), cost_of(self._float, prices)
         self._teacher.enrol(student)
         plan = self._plan(student, prices, recipe, full_cost)
@@ -162,8 +173,7 @@ class Workshop:
             kept = {f"rung {index}": rung.network for index, rung in enumerate(ladder.rungs)} | {"student": student}
             journal.keep(kept, rungs=[(it.cost, it.strain) for it in ladder.rungs], distilling=period.done())
         if job.target and ladder.rungs:
-            self.slowdown = prices.slowdown(ladder.rungs[-1].network)
-            self.notes.append(describe.on_target(job.target, self.slowdown))
+            self.notes.append(describe.on_target(job.target, prices.slowdown(ladder.rungs[-1].network)))
         return ladder.rungs
 
     def _plan(self, student: Network, prices: Latency, recipe: Recipe, full_cost: float) -> Plan | None:

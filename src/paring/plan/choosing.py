@@ -1,5 +1,6 @@
 """Choosing among the candidates that hold the floor: the fastest, or the mildest that meets the budgets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,7 +21,7 @@ class Chooser:
     job: Job
     options: CompressOptions
     checker: Checker
-    slowdown: float = 1.0
+    slowdown: Callable[[Candidate], float]
     _memories: dict[Path, float] = field(default_factory=dict)
 
     def best(self, holding: list[Candidate]) -> Candidate | None:
@@ -59,9 +60,10 @@ class Chooser:
         if "memory" in limits and candidate.file not in self._memories:
             threads = self.options.serve_threads
             self._memories[candidate.file] = megabytes_in_memory(candidate.file, typical_feed(self.job), threads)
+        own, originals = map(self.slowdown, (candidate, self.checker.original))
         values = {
-            "speedup": self.checker.speedup(candidate),
-            "latency": measured.speeds[0].median_ms * self.slowdown,
+            "speedup": self.checker.speedup(candidate) * originals / own,
+            "latency": measured.speeds[0].median_ms * own,
             "size": measured.megabytes,
             "memory": self._memories.get(candidate.file, 0.0),
         }

@@ -74,7 +74,9 @@ def run(request: Request[CompressOptions]) -> Result:
             workshop, milliseconds = Workshop(run, options, recipe), 0.0
             if options.latency:
                 checker.time([], timing_seconds / 5)
-                milliseconds = checker.measured(checker.original).speeds[0].median_ms
+                milliseconds = checker.measured(checker.original).speeds[0].median_ms * workshop.slowdown(
+                    checker.original
+                )
             mildest = [workshop.exact()] if options.limits else []
             reserve = checker.seconds_needed(timing_seconds, 1 + len(mildest)) + _SPARE_SHARE * options.seconds
             period = Period(run.period.start, run.period.end - reserve)

@@ -1,6 +1,6 @@
 """Timing feed-forward layers by themselves, to choose how the file sends tokens to experts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,8 +49,8 @@ def feeds_of(samples: Sequence[Tensor], counts: Sequence[int]) -> list[Feed]:
     ]
 
 
-def set_fused(network: Network, fused: bool) -> None:
-    for layer in feed_forward_layers(network).values():
+def set_fused(layers: Iterable[Layer], fused: bool) -> None:
+    for layer in layers:
         assert layer.experts
         layer.experts.routing = replace(layer.experts.routing, fused=fused and can_fuse(layer))
 
@@ -58,13 +58,18 @@ def set_fused(network: Network, fused: bool) -> None:
 def choose_dispatch(
     network: Network, samples: Mapping[str, Tensor], counts: Mapping[str, int], threads: int | None, scratch: Path
 ) -> None:
-    """The runtime's own operator, or a gather and two products for each expert: whichever is faster here."""
-    layers = dict(list(feed_forward_layers(network).items())[-_TIMED_LAYERS:])
-    runs = {}
-    for fused in (False, True) if any(map(can_fuse, layers.values())) else ():
-        set_fused(network, fused)
-        runs[fused] = session_of(list(layers.values()), scratch / "layers.onnx", threads).all_outputs
-    if runs:
-        feeds = feeds_of([samples[path] for path in layers], [counts[path] for path in layers])
-        speeds = time_in_turns(runs, feeds, _SECONDS)
-        set_fused(network, min(runs, key=lambda it: speeds[it].median_ms))
+    """The runtime's own operator, or a gather and two products for each expert: whichever is faster here.
+
+    Layers that get as many tokens in a call are timed together.
+    """
+    for count in set(counts.values()):
+        alike = {
+            path: it for path, it in feed_forward_layers(network).items() if counts[path] == count and can_fuse(it)
+        }
+        if timed := list(alike)[:_TIMED_LAYERS]:
+            runs = {}
+            for fused in (False, True):
+                set_fused(alike.values(), fused)
+                runs[fused] = session_of([alike[it] for it in timed], scratch / "layers.onnx", threads).all_outputs
+            speeds = time_in_turns(runs, feeds_of([samples[it] for it in timed], [count] * len(timed)), _SECONDS)
+            set_fused(alike.values(), speeds[True].median_ms < speeds[False].median_ms)

@@ -60,6 +60,11 @@ class Finisher:
             network = rounded(network, widths, self._token_counts, self._sample)
         return network
 
+    def retrains(self, recipe: Recipe, lessons: Lessons, period: Period) -> bool:
+        """Whether a plain recipe is worth it. A language model is too large to thaw at once."""
+        has_time = period.left() >= 20 * lessons.teacher.seconds_per_batch
+        return recipe.is_plain and has_time and not self._run.original.network.caches
+
     def finished(
         self, network: Network, recipe: Recipe, lessons: Lessons, period: Period, journal: Journal
     ) -> list[Candidate]:
@@ -67,13 +72,8 @@ class Finisher:
         precision, run = recipe.precision, self._run
         if precision is None or not precision.is_narrow:
             network = self.rounded(network, recipe)
-            worth_it = recipe.is_plain and period.left() >= 20 * lessons.teacher.seconds_per_batch
-            retrained = (
-                worth_it
-                and not network.caches
-                and retrain_at_once(
-                    network, lessons, error=self._steering.divergence, period=period, progress=run.progress
-                )
+            retrained = self.retrains(recipe, lessons, period) and retrain_at_once(
+                network, lessons, error=self._steering.divergence, period=period, progress=run.progress
             )
             return [self.export(network, recipe, retrained)]
         options = QuantizeOptions(

@@ -8,9 +8,11 @@ from itertools import islice
 import numpy as np
 
 from paring.errors import InputError
-from paring.experts.convert import make_up_for_skips, measure_harm, routing_of, sample_inputs, share_out, split_network
+from paring.experts.convert import measure_harm, routing_of, share_out, split_network
 from paring.experts.refine import measure_use, refine
 from paring.experts.routers import router_cost
+from paring.experts.samples import sample_inputs
+from paring.experts.skips import make_up_for_skips
 from paring.experts.split import Wish, neurons_of
 from paring.graph.experts import Experts
 from paring.graph.feed_forward import FEWEST_NEURONS, feed_forward_layers, lift_feed_forwards
@@ -60,6 +62,10 @@ class Splitter:
         self._generator = np.random.default_rng(options.seed)
         self._sample = list(islice(shuffled_batches(job.train, job.encoder, self._generator, device), _SAMPLE_BATCHES))
         self._teacher = Teacher(self.dense, job.task, self._sample)
+        self._steering = Steering(job, self._teacher, max(2.0, _STEERING_SHARE * options.seconds))
+        self._held_out = list(
+            islice(shuffled_batches(job.steer, job.encoder, self._generator, device), _MOST_BATCHES // 6)
+        )
         self.notes: list[str] = []
         self.mixtures: list[Mixture] = []
 
@@ -102,16 +108,21 @@ class Splitter:
         few = list(self.served_tokens().values())[0 if not self.dense.caches else -1] <= _FEW_TOKENS
         wish = Wish(options.active, options.router, options.expert_size or (_SIZE_FOR_FEW if few else _SIZE_FOR_MANY))
         network, splits = split_network(self.dense, wish, batches, options.seed, self._progress)
-        if options.active < 1:
-            probed = batches[: int(np.clip(_SENSITIVITY_SHARE * period.left() / (each * len(splits)), 1, 4))]
-            harm = measure_harm(network, self.dense, job.task, probed, self._progress)
-            share_out(network, options.active, splits, harm)
-            make_up_for_skips(network, self.dense, batches, self._progress)
+        if options.active == 1:
+            return network
+        held_out = self._held_out[: max(2, number // 6)]
+        probed = self._held_out[: int(np.clip(_SENSITIVITY_SHARE * period.left() / (each * len(splits)), 1, 4))]
+        harm = measure_harm(network, self.dense, job.task, probed, self._progress)
+        # The sensitivities rest on few rows, so they are trusted only as far as they help on others.
+        shares = {trust: network.copy(sharing=network) for trust in (0.5, 1.0)}
+        for trust, trial in shares.items():
+            share_out(trial, options.active, splits, {path: max(it, 0.0) ** trust for path, it in harm.items()})
+        network = min([network, *shares.values()], key=self._steering.divergence)
+        make_up_for_skips(network, self.dense, batches, held_out, self._progress)
         return network
 
     def _refined(self, network: Network, period: Period) -> tuple[Network, list[str]]:
         job, options, teacher = self._job, self._options, self._teacher
-        steering = Steering(job, teacher, max(2.0, _STEERING_SHARE * options.seconds))
         done = self._journal.fact("refining") or 0.0
         period = period.next(options.refine_seconds * (1.001 - done))
         if period.left() < 30 * teacher.seconds_per_batch:
@@ -124,7 +135,7 @@ class Splitter:
             "refining", {"mixture": student}, self._journal.resumed("refining", period), self._progress
         )
         with closing(Lessons(teacher, job.train, job.encoder, options.seed + int(self._journal.spent))) as lessons:
-            gained = refine(student, lessons, error=steering.divergence, limits=limits, progress=keeping)
+            gained = refine(student, lessons, error=self._steering.divergence, limits=limits, progress=keeping)
         if not gained and not done:
             self.notes.append("Refining gained nothing on the held-out rows, so the computed mixture is kept.")
             return network, []
@@ -132,9 +143,7 @@ class Splitter:
         return student, [f"The model and its routers were then refined on {lessons.count:,} batches, without labels."]
 
     def _described(self, network: Network) -> list[Mixture]:
-        job = self._job
-        held_out = islice(shuffled_batches(job.steer, job.encoder, self._generator, network.device), _SAMPLE_BATCHES)
-        uses, found = measure_use(network, list(held_out)), []
+        uses, found = measure_use(network, self._held_out[:_SAMPLE_BATCHES]), []
         for layer in feed_forward_layers(network).values():
             assert layer.experts
             routing, use = routing_of(layer), uses[layer.experts]

@@ -19,7 +19,7 @@ from paring.source.edits import put_together, take_apart
 from paring.train.loop import Period, Progress
 
 SECONDS_BETWEEN = 45.0
-_PREFIX = "paring-"  # of all that it writes, and may delete
+_PREFIX = "paring-checkpoint-"  # of all that it writes, and may delete
 _STATE = f"{_PREFIX}state.json"
 
 

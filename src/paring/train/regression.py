@@ -15,13 +15,15 @@ class Moments:
         width = len(self._origin)
         self._sums = self._origin.new_zeros(width + outputs)
         self._products = self._origin.new_zeros(width, width + outputs)
-        self.count = 0
+        self.count = 0.0
 
-    def add(self, inputs: Tensor, misses: Tensor) -> None:
+    def add(self, inputs: Tensor, misses: Tensor, weights: Tensor | None = None) -> None:
+        """`weights` are (tokens, 1)."""
         both = torch.cat([(inputs - self._origin).to(misses.dtype), misses], 1)
-        self._products += both[:, : len(self._origin)].T @ both
-        self._sums += both.sum(0, dtype=torch.float32)
-        self.count += len(inputs)
+        weighed = both if weights is None else both * weights.to(both.dtype)
+        self._products += both[:, : len(self._origin)].T @ weighed
+        self._sums += weighed.sum(0, dtype=torch.float32)
+        self.count += len(inputs) if weights is None else float(weights.sum())
 
     def finish(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The inputs' mean and covariance; the misses' mean, and their covariance (inputs, outputs) with the inputs."""
@@ -30,7 +32,7 @@ class Moments:
         return self._origin + means[:width], covariance[:, :width], means[width:], covariance[:, width:]
 
 
-def inverse_factor(covariance: Tensor, level: Tensor, count: int) -> Tensor:
+def inverse_factor(covariance: Tensor, level: Tensor, count: float) -> Tensor:
     """U, upper, with U^T U the damped inverse. The fewer the samples, the less their correlations are trusted.
 
     Inputs that never varied get a variance in keeping with the others, or else with the inputs' `level`.
