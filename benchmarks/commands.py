@@ -21,7 +21,7 @@ def run_once(work: Path, *arguments: Any) -> dict[str, float]:
         start = time.monotonic()
         process = subprocess.Popen([sys.executable, "-m", "paring.cli", *arguments, "-o", work / "output"])
         _, status, usage = os.wait4(process.pid, 0)
-        if status:
+        if os.waitstatus_to_exitcode(status) not in (0, 3):  # a budget that is missed is a result too
             sys.exit(f"paring {arguments[0]} ended with status {os.waitstatus_to_exitcode(status)}")
         costs = {"minutes": (time.monotonic() - start) / 60, "peak_gb": usage.ru_maxrss * 1024 / 1e9}
         record.write_text(json.dumps(costs))

@@ -6,8 +6,6 @@ With no case named, it runs whatever has no result yet. Delete a file in benchma
 it again, and its folder in benchmarks/work to make the model again too.
 """
 
-import argparse
-import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,11 +14,9 @@ from typing import Any
 from unittest.mock import patch
 
 from commands import HERE, run_once
-from tables import DOCS, data_folder, table, write_section
+from tables import DOCS, Table, data_folder, run_cases
 
-RESULTS = HERE / "results" / "distillation"
 NER = "dslim/bert-base-NER"
-Table = dict[str, dict[str, float]]  # by line, then by column
 TIMING_SECONDS = 16
 
 
@@ -76,7 +72,7 @@ def _run_on_cifar(name: str, command: str, *options: str) -> tuple[Path, dict[st
 
 def cifar_compress(threads: int) -> tuple[Table, dict[str, float]]:
     output, costs = _run_on_cifar(
-        "cifar-compress", "compress", "--max-drop", "1.5", "--time", "15m", *_threads(threads)
+        "cifar-compress", "compress", "--max-drop", "1.5", "--time", "30m", *_threads(threads)
     )
 
     def rivals(file: Path, calibration: list) -> dict[str, Any]:
@@ -88,7 +84,7 @@ def cifar_compress(threads: int) -> tuple[Table, dict[str, float]]:
 
 
 def cifar_torch_pruning(threads: int) -> tuple[Table, dict[str, float]]:
-    output, costs = _run_on_cifar("cifar-distill", "distill", "--speedup", "4", "--time", "4m", *_threads(threads))
+    output, costs = _run_on_cifar("cifar-distill", "distill", "--speedup", "4", "--time", "5m", *_threads(threads))
 
     def rivals(file: Path, _: list) -> dict[str, Any]:
         from pruning_rivals import torch_pruned
@@ -123,7 +119,7 @@ def _on_fashion(threads: int, **options: Any) -> tuple[Any, dict[str, float]]:
 
 def fashion_attention(threads: int) -> tuple[Table, dict[str, float]]:
     return {
-        "`--student attention --keep 0.095`": _on_fashion(threads, student="attention", keep=0.095, time="5m")[1]
+        "`--student attention --keep 0.095`": _on_fashion(threads, student="attention", keep=0.095, time="12m")[1]
     }, {}
 
 
@@ -173,7 +169,7 @@ def _sentences(name: str, file: Path) -> Path:
 def ner(threads: int) -> tuple[Table, dict[str, float]]:
     work = HERE / "work" / "ner"
     data, judged = (_sentences(f"{name}.txt.gz", work / f"{name}.txt") for name in ("train_head", "test"))
-    costs = run_once(work, "compress", NER, "--data", data, "--time", "12m", *_threads(threads))
+    costs = run_once(work, "compress", NER, "--data", data, "--max-drop", "8", "--time", "16m", *_threads(threads))
     import numpy as np
 
     import paring  # before the rivals, as it turns the runtime's telemetry off
@@ -210,30 +206,5 @@ CASES = {
 }
 
 
-def _laid_out(result: dict[str, Any]) -> str:
-    columns = list(next(iter(result["lines"].values())))
-    lines = [
-        [name, *(f"{it[key]:,.{3 if it[key] < 1 else 2 if it[key] < 100 else 0}f}" for key in columns)]
-        for name, it in result["lines"].items()
-    ]
-    note = f"On {result['threads']} core{'s' * (result['threads'] > 1)}."
-    if costs := result["costs"]:
-        note += f" Paring's run took {costs['minutes']:.1f} minutes and {costs['peak_gb']:.1f} GB."
-    return f"{table(['', *columns], lines)}\n\n{note}"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
-    parser.add_argument("--threads", type=int, default=2)
-    arguments = parser.parse_args()
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    for name in arguments.cases or CASES:
-        if not (file := RESULTS / f"{name}.json").exists():
-            lines, costs = CASES[name](arguments.threads)
-            file.write_text(json.dumps({"threads": arguments.threads, "costs": costs, "lines": lines}, indent=1) + "\n")
-        write_section(DOCS / "distillation-benchmarks.md", name, _laid_out(json.loads(file.read_text())))
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(CASES, HERE / "results" / "distillation", DOCS / "distillation-benchmarks.md")

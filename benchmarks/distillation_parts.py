@@ -3,6 +3,7 @@
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -15,9 +16,11 @@ from paring.options import DistillOptions
 from paring.plan.distilling import Distiller
 from paring.plan.job import Job, prepare
 from paring.plan.original import Original, export_original
+from paring.plan.start import Run
 from paring.runtime.encoders import run_rows
 from paring.runtime.session import Session
 from paring.train.devices import working
+from paring.train.journal import Journal
 from paring.train.loop import Period
 
 JUDGED_ROWS = 2500
@@ -38,6 +41,12 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 
+def plain_run(job: Job, original: Original, scratch: Path) -> Run:
+    """On the CPU, silent, and without checkpoints."""
+    folders = (scratch / str(number) for number in count())
+    return Run(job, original, torch.device("cpu"), folders, lambda _: None, Journal(None), Period.lasting(0))
+
+
 class Trials:
     def __init__(self, model: Any, data: Any, held_out: Any, options: DistillOptions) -> None:
         self._folder = tempfile.TemporaryDirectory()
@@ -54,7 +63,7 @@ class Trials:
             for name, value in patches.items():
                 stack.enter_context(patch(name, value))
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            distiller = Distiller(job, None, options, self._original, torch.device("cpu"), folder, lambda _: None)
+            distiller = Distiller(plain_run(job, self._original, folder), None, options)
             student = distiller.candidate(Period.lasting(options.seconds))
             outputs = run_rows(Session(student.file, options.threads), job.encoder, self._rows)
         labels = job.labels[:JUDGED_ROWS]

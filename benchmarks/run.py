@@ -30,11 +30,13 @@ class Case:
     time: str
     seed: int = 0
     labelled: bool = True  # if not, Paring gets the training texts alone and never sees the evaluation rows
+    budgets: tuple[str, ...] = ()
 
 
 CASES = {
     "sst2-3m": Case(DISTILBERT, *SST2, "3m"),
     **{f"sst2-30m-seed{seed}": Case(DISTILBERT, *SST2, "30m", seed) for seed in range(3)},
+    "sst2-budgets-15m": Case(DISTILBERT, *SST2, "15m", budgets=("--speedup", "11.5", "--size", "17")),
     "banking77-20m": Case(MINILM, *BANKING77, "20m", labelled=False),
 }
 
@@ -47,7 +49,7 @@ def compress(case: Case, data: Path, work: Path) -> dict[str, float]:
         work.mkdir(parents=True, exist_ok=True)
         pd.read_csv(data / case.data)[["text"]].to_csv(work / "texts.csv", index=False)
         inputs = ["--data", work / "texts.csv"]
-    return run_once(work, "compress", case.model, *inputs, "--time", case.time, "--seed", str(case.seed))
+    return run_once(work, "compress", case.model, *inputs, *case.budgets, "--time", case.time, "--seed", str(case.seed))
 
 
 def measure(case: Case, data: Path, output: Path) -> dict[str, Any]:

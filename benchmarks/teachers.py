@@ -81,8 +81,8 @@ def cifar_teacher() -> Path:
             "microsoft/resnet-18", id2label={n: str(n) for n in range(10)}, ignore_mismatched_sizes=True
         )
         data = cifar("train")
-        fit(model, data, 8e-4, lambda seen: seen / (1.5 * len(data[0])), cifar_pixels)
-        fit(model, data, 2e-4, lambda seen: seen / (0.7 * len(data[0])), cifar_pixels)
+        for rate, epochs in ((8e-4, 1.5), (2e-4, 0.7), (3e-4, 1.2)):
+            fit(model, data, rate, lambda seen, epochs=epochs: seen / (epochs * len(data[0])), cifar_pixels)
         model.save_pretrained(folder)
         settings = {"size": {"height": SIDE, "width": SIDE}, "image_mean": [0.45] * 3, "image_std": [0.225] * 3}
         transformers.ViTImageProcessorPil(**settings).save_pretrained(folder)

@@ -22,7 +22,7 @@ class Builder:
         self._count = 0
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        if self.portable and attributes.pop("domain", None):
+        if self.portable and (attributes.pop("domain", None) or kind == "QLinearConv"):
             return in_standard_operators(self, kind, *inputs, **attributes)
         return self.node(kind, *inputs, **attributes).outputs[0]
 

@@ -14,6 +14,7 @@ def in_standard_operators(build: "Builder", kind: str, *inputs: Any, **attribute
         "FusedMatMul": _product,
         "MatMulIntegerToFloat": _integer_product,
         "QLinearAdd": _sum,
+        "QLinearConv": _convolution,
         "RotaryEmbedding": _rotary,
     }
     return forms[kind](build, *inputs, **attributes)
@@ -41,6 +42,15 @@ def _integer_product(
 def _sum(build: "Builder", *operands: Any) -> ir.Value:
     terms = (build.op("DequantizeLinear", *operands[at : at + 3]) for at in (0, 3))
     return build.op("QuantizeLinear", build.op("Add", *terms), *operands[6:])
+
+
+def _convolution(build: "Builder", *operands: Any, **geometry: Any) -> ir.Value:
+    """The operator is standard, but OpenVINO misreads a scale for each output. Runtimes fuse this form."""
+    codes, scale, zero, steps, weight_scale, weight_zero, *output, bias = operands
+    values = build.op("DequantizeLinear", codes, scale, zero)
+    weight = build.op("DequantizeLinear", steps, weight_scale, weight_zero, axis=0)
+    bias = build.op("DequantizeLinear", bias, weight_scale * float(scale), axis=0)
+    return build.op("QuantizeLinear", build.op("Conv", values, weight, bias, **geometry), *output)
 
 
 def _rotary(build: "Builder", values: ir.Value, positions: ir.Value, *tables: ir.Value) -> ir.Value:

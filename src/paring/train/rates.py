@@ -13,7 +13,7 @@ from paring.train.teacher import Teacher
 PRETRAINED_RATE, FRESH_RATE = 8e-5, 2e-3
 # Outside transformers, weights have no usual scale, least of all with batch norms folded in. So each product's
 # rate follows its own weights: a step is this share of their typical size.
-_RELATIVE_STEP, _FRESH_RELATIVE_STEP = 0.009, 0.03
+_RELATIVE_STEP, _FRESH_RELATIVE_STEP, _FRESH_STEM_STEP = 0.009, 0.075, 0.03  # a stem is in front of a transformer
 _BIAS_RATE = 8e-4
 _SAMPLED_ROWS, _FEWEST_ROWS = 512, 8
 _STRENGTH_OF_TRAINING = 1.15
@@ -30,12 +30,13 @@ def trained_together(student: Network, teacher: Teacher, rate: float) -> tuple[n
 
 def rates_of(network: Network, rate: float) -> dict[str, float]:
     is_transformer, is_fresh = bool(network.caches) or any(network.sublayers()), rate > PRETRAINED_RATE
+    step = _FRESH_STEM_STEP if is_transformer else _FRESH_RELATIVE_STEP if is_fresh else _RELATIVE_STEP
     rates = {name: rate for name, _ in network.named_parameters()}
     for path, product in network.find(Product).items():
         if not is_transformer or (is_fresh and isinstance(product, Convolution)):
             weights = product.weight.detach()
             typical = float(weights.norm()) / max(1, int(weights.count_nonzero())) ** 0.5
-            rates[f"{path}.weight"] = typical * (_FRESH_RELATIVE_STEP if is_fresh else _RELATIVE_STEP)
+            rates[f"{path}.weight"] = typical * step
             rates[f"{path}.bias"] = max(rate, _BIAS_RATE)
     return rates
 

@@ -1,0 +1,129 @@
+"""A mixture beside the dense model, plain pruning to the same compute, and MoEfication's mean-weight router."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from distillation_parts import plain_run
+from tables import Table
+
+import paring
+from paring.experts import routers
+from paring.experts.samples import sample_inputs
+from paring.graph.experts import Experts, highest
+from paring.graph.feed_forward import feed_forward_layers
+from paring.graph.network import Network
+from paring.options import DistillOptions, ExpertOptions
+from paring.plan.dispatch import feeds_of, session_of
+from paring.plan.distilling import Distiller
+from paring.plan.job import prepare
+from paring.plan.pricing import count_weights
+from paring.plan.request import Request
+from paring.plan.splitting import Splitter
+from paring.plan.start import started
+from paring.runtime.encoders import Runner, run_rows
+from paring.runtime.session import Session
+from paring.runtime.timing import serving_feeds, time_in_turns
+from paring.train.devices import run_network, to_batch, working
+from paring.train.journal import Journal
+from paring.train.loop import Period
+
+TIMING_SECONDS = 8
+
+
+@contextmanager
+def mean_weight_router() -> Iterator[None]:
+    """An expert's score is the input times the mean of its neurons' weights. All else is Paring's."""
+
+    def fill(router: Any, weight: torch.Tensor, *others: Any) -> None:
+        routers.fill(router, weight, *others)
+        router.rows = weight[:: router.neurons.reads]
+
+    def route(experts: Any, inputs: torch.Tensor, _: Any) -> tuple[torch.Tensor, ...]:
+        scores = inputs @ experts.router.rows.unflatten(0, (experts.routing.experts, -1)).mean(1).T
+        return experts.router.summarise(inputs), highest(scores.float(), experts.routing.active), scores.argmax(1)
+
+    with patch("paring.experts.split.fill", fill), patch.object(Experts, "route", route):
+        yield
+
+
+class Comparison:
+    def __init__(self, model: str, data: Path, judged: Path, options: dict[str, Any], most_rows: int) -> None:
+        self._scratch = tempfile.TemporaryDirectory()
+        self._folder, self._options = Path(self._scratch.name), ExpertOptions(**options)
+        job = prepare(model, data, judged, self._options, None, None)
+        job = replace(job, check=job.check.take(slice(most_rows)))
+        request = Request(model, data, judged, self._options, print, Journal(None))
+        with patch("paring.plan.start.Checker"), started(request, job, 0) as (run, _):
+            self._job = run.job
+            self._original = replace(run.original, file=run.original.file.rename(self._folder / "original.onnx"))
+        self._run = plain_run(self._job, self._original, self._folder)
+        self._splitter = Splitter(self._run, self._options)
+
+    def table(self, outputs: dict[str, Path], seconds: float) -> Table:
+        job, threads = self._job, self._options.threads
+        names = {router: f"Experts, {router} router" for router in outputs}
+        mixtures = {names[router]: paring.load_torch(folder) for router, folder in outputs.items()}
+        files = {"Dense": self._splitter.unsplit().file} | {names[it]: outputs[it] / "model.onnx" for it in outputs}
+        with working(threads):
+            files["Pruned to the same compute"] = self._pruned(next(iter(mixtures.values())), seconds)
+        sessions = {name: Session(file, threads, takes_turns=True) for name, file in files.items()}
+        lines = {name: self._quality(session) for name, session in sessions.items()}
+        for size in dict.fromkeys([1, self._options.batch_size]):
+            speeds = time_in_turns(sessions, serving_feeds(job.encoder, job.check, size), TIMING_SECONDS, turn=2)
+            for name, speed in speeds.items():
+                lines[name][f"Whole, batch {size}"] = speeds["Dense"].median_ms / speed.median_ms
+        del sessions
+        for name, gain in self._layer_gains({"Dense": self._splitter.dense} | mixtures).items():
+            lines[name][f"Feed-forward layers, batch {self._options.batch_size}"] = gain
+        for router, folder in outputs.items():
+            layers = paring.load(folder).manifest.report["mixtures"]
+            lines[names[router]]["Recall, %"] = 100 * float(np.mean([it["recall"] for it in layers]))
+            lines[names[router]]["Router's cost, %"] = 100 * max(it["router_cost"] for it in layers)
+        with working(threads), mean_weight_router():
+            network = self._splitter.converted(Period.lasting(self._options.seconds * 0.7))
+            return lines | {"Mean-weight router, not refined": self._quality(partial(run_network, network))}
+
+    def _quality(self, model: Runner) -> dict[str, float]:
+        job = self._job
+        outputs = run_rows(job.task.digesting(model), job.encoder, job.check)
+        score = job.metric.scorer(outputs, outputs if job.labels is None else job.labels)(np.arange(len(outputs)))
+        return {job.metric.name.capitalize(): job.metric.shown(score)}
+
+    def _pruned(self, mixture: Network, seconds: float) -> Path:
+        """To as many weights as a token uses in the mixture. It trains only if the mixture was refined, and as long."""
+        used = count_weights(mixture, tables=False)
+        for layer in feed_forward_layers(mixture).values():
+            routing = layer.experts.routing
+            share = 1 - routing.neurons_on / (routing.routed + routing.shared)
+            used -= share * (layer.expand.weight.numel() + layer.project.weight.numel())
+        threads, trains = self._options.threads, bool(self._options.refine_seconds)
+        keep = used / count_weights(self._original.network, tables=False)
+        options = DistillOptions(keep=keep, time=seconds, alpha=0, threads=threads, serve_threads=threads)
+        distiller = Distiller(self._run, None, options)
+        return distiller.candidate(Period.lasting(0.8 * seconds * trains)).file
+
+    def _layer_gains(self, networks: dict[str, Network]) -> dict[str, float]:
+        """For a generator, of the layers that run for each new token."""
+        job, dense, counts = self._job, self._splitter.dense, self._splitter.served_tokens()
+        paths = [path for path, count in counts.items() if not dense.caches or count == self._options.batch_size]
+        rows = job.encoder(job.check.take(slice(32)))
+        samples = sample_inputs(dense, [to_batch(rows.feed(next(rows.by_length(1024))))])
+        runs = {
+            name: session_of(
+                [feed_forward_layers(network)[path] for path in paths],
+                self._folder / "layers.onnx",
+                self._options.threads,
+            ).all_outputs
+            for name, network in networks.items()
+        }
+        feeds = feeds_of([samples[path] for path in paths], [counts[path] for path in paths])
+        speeds = time_in_turns(runs, feeds, TIMING_SECONDS, turn=2)
+        return {name: speeds["Dense"].median_ms / speed.median_ms for name, speed in speeds.items()}
