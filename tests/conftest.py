@@ -1,14 +1,21 @@
+import os
+import secrets
+import socket
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import models
 import pandas as pd
 import pytest
 import torch
 import transformers
+from waiting import until
 
 import paring
 from paring.cli import app
 from paring.runtime.timing import Speed
+from paring.tuning.tether import tethered
 
 
 @pytest.fixture(autouse=True)
@@ -92,3 +99,35 @@ def result(classifier_folder, review_files):
 @pytest.fixture(scope="session")
 def output(result, tmp_path_factory):
     return result.save(tmp_path_factory.mktemp("output") / "model")
+
+
+@pytest.fixture
+def cluster(tmp_path_factory, monkeypatch):
+    """The address of a Ray cluster of two nodes on loopback, each with one core."""
+    home = tmp_path_factory.mktemp("ray")
+    # Without this file, the head asks the network what cloud it is in, even with usage statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # Ray replaces 127.0.0.1 by the machine's outside address, unless it is told to expect one node. The second
+    # node can't be told that, so it spells the address another way.
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    start = [str(Path(sys.executable).with_name("ray")), "start", "--block", "--disable-usage-stats", "--num-cpus=1"]
+    start += ["--object-store-memory=100000000"]
+    roles = {
+        "head": ["--head", f"--port={port}", "--include-dashboard=false"],
+        "other": [f"--address=[::ffff:127.0.0.1]:{port}"],
+    }
+    with ExitStack() as nodes:
+        for name, role in roles.items():
+            log = home / f"{name}.log"
+            environment = os.environ | {"HOME": str(home), "NODE_NAME": name, "PYTHONUNBUFFERED": "1"}
+            environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = str(int(name == "other"))
+            output = nodes.enter_context(log.open("w"))
+            node = nodes.enter_context(tethered(start + role, env=environment, stdout=output, stderr=output))
+            until(lambda node=node, log=log: node.poll() is not None or "Ray runtime started" in log.read_text())
+            assert node.poll() is None, log.read_text()
+        yield f"127.0.0.1:{port}"

@@ -11,7 +11,7 @@ import torch
 
 import paring
 from paring.options import CompressOptions
-from paring.plan import needs
+from paring.plan import candidates, needs
 from paring.plan.choosing import Chooser
 from paring.plan.formats import NARROW_GROUPS, WIDE_GROUPS, Costs
 from paring.plan.outlook import Outlook
@@ -148,3 +148,13 @@ def test_a_portable_file_has_standard_operators_and_the_same_answers(name, tmp_p
     onnx.checker.check_model(file)
     assert domains == [{"", "com.microsoft"}, {""}]
     torch.testing.assert_close(*outputs, atol=0.02, rtol=0)
+
+
+def test_the_trials_of_compress_run_on_a_ray_cluster(cluster, later_is_faster, monkeypatch):
+    outlooks, search = [], candidates.search
+    monkeypatch.setattr(candidates, "search", lambda *given: outlooks.append(search(*given[:-1], 100)) or outlooks[0])
+    monkeypatch.setattr("paring.plan.search.contenders", lambda _: [INT8, Precision(6), Precision(4)])
+    monkeypatch.setattr(candidates.Workshop, "_distill", lambda *_: [])
+    paring.compress(models.perceptron(16, 128, 128, 4), torch.randn(500, 16), size=1, ray=cluster, time="1s")
+    assert outlooks[0].tried.keys() == {INT8, Precision(6), Precision(4)}
+    assert outlooks[0].tried[Precision(4)] > 0

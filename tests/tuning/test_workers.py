@@ -1,29 +1,18 @@
 import json
 import os
-import secrets
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack
-from pathlib import Path
 
 import psutil
 import pytest
 from optuna.trial import TrialState
+from waiting import until
 
 import paring
-from paring.tuning.tether import tethered
-
-
-def until(condition, seconds=90):
-    end = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.05)
 
 
 def is_gone(pid):
@@ -137,38 +126,6 @@ def test_an_objective_that_cannot_be_sent_is_refused():
     lock = threading.Lock()
     with pytest.raises(paring.InputError, match="can't be sent"):
         paring.tune(lambda trial: lock.locked(), workers=2)
-
-
-@pytest.fixture
-def cluster(tmp_path_factory, monkeypatch):
-    """The address of a Ray cluster of two nodes on loopback, each with one core."""
-    home = tmp_path_factory.mktemp("ray", numbered=False)
-    # Without this file, the head asks the network what cloud it is in, even with usage statistics off.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    monkeypatch.setenv("RAY_AUTH_MODE", "token")
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    # Ray replaces 127.0.0.1 by the machine's outside address, unless it is told to expect one node. The second
-    # node can't be told that, so it spells the address another way.
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    start = [str(Path(sys.executable).with_name("ray")), "start", "--block", "--disable-usage-stats", "--num-cpus=1"]
-    start += ["--object-store-memory=100000000"]
-    roles = {
-        "head": ["--head", f"--port={port}", "--include-dashboard=false"],
-        "other": [f"--address=[::ffff:127.0.0.1]:{port}"],
-    }
-    with ExitStack() as nodes:
-        for name, role in roles.items():
-            log = home / f"{name}.log"
-            environment = os.environ | {"HOME": str(home), "NODE_NAME": name, "PYTHONUNBUFFERED": "1"}
-            environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = str(int(name == "other"))
-            output = nodes.enter_context(log.open("w"))
-            node = nodes.enter_context(tethered(start + role, env=environment, stdout=output, stderr=output))
-            until(lambda node=node, log=log: node.poll() is not None or "Ray runtime started" in log.read_text())
-            assert node.poll() is None, log.read_text()
-        yield f"127.0.0.1:{port}"
 
 
 def test_a_ray_cluster_runs_trials_on_both_nodes_and_survives_a_killed_worker(cluster, tmp_path):
