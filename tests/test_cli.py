@@ -135,7 +135,7 @@ def test_a_damaged_or_newer_folder_gets_a_clear_message(output, tmp_path, name, 
 
 
 def test_users_text_stays_text_in_the_page_and_in_csv(result, capsys):
-    page = render_page(dataclasses.replace(result.report, source="<script>x</script>", notes=["<img src=x>"]))
+    page = render_page(dataclasses.replace(result.report, source="<script>x</script>", notes=["<img src=x>"]), [])
     assert "<script" not in page
     assert "&lt;img src=x&gt;" in page
     write_csv([{"label": np.array(["=1+1", "-1"], object), "score": np.array([-0.5, 1])}])

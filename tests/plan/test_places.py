@@ -54,7 +54,7 @@ def tagger(tmp_path_factory):
         transformers.BertConfig(**models.BERT_SIZES, id2label=dict(enumerate(TAGS)))
     )
     original = saved(model, map(lesson, range(100, 160)), tmp_path_factory.mktemp("tagger"))
-    return original, paring.compress(original, models.reviews(600)[0], time="20s", max_drop=5)
+    return original, paring.compress(original, models.reviews(600)[0], time="1s", max_drop=5)
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,10 @@ from paring.runtime.recipe import INT8
 from paring.runtime.timing import Speed
 
 
-def test_a_size_budget_holds_to_the_byte_and_its_recipe_is_repeated_on_another_model(later_is_faster, tmp_path):
+def test_a_size_budget_holds_to_the_byte_and_its_recipe_is_repeated_on_another_model(
+    later_is_faster, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("paring.plan.formats._BITS_FOR_A_SIZE", (6,))
     rows, options = torch.randn(2000, 16), {"max_drop": 60, "time": "8s", "portable": True}
     folder = paring.compress(models.perceptron(16, 512, 512, 4), rows, size=0.06, **options).save(tmp_path / "a")
     stored = json.loads((folder / "paring.json").read_text())

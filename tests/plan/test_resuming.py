@@ -25,6 +25,7 @@ METHODS = {
 def job(monkeypatch):
     monkeypatch.setattr(journal, "SECONDS_BETWEEN", 0.0)
     monkeypatch.setattr("paring.plan.distilling._FEWEST_LESSONS", 150)
+    monkeypatch.setattr("paring.plan.formats._BITS_FOR_A_SIZE", ())  # so that a size needs a cut on any machine
     return models.perceptron(16, 128, 128, 128, 4), torch.randn(1000, 16)
 
 

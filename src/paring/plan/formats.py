@@ -31,6 +31,7 @@ from paring.train.devices import run_network
 Format = Precision | None  # None is float
 WIDE_GROUPS, NARROW_GROUPS = Precision(8, 8, 64), Precision(4, 8, 64)
 
+_BITS_FOR_A_SIZE = (6, 4, 3, 2)  # they save only disk
 _OTHER_WORK = 0.07  # of a float model's time, which no format saves
 _INT8_CONVOLUTIONS = 0.22  # of their time in float
 _TIMED_WEIGHTS = 12_000_000  # more than a processor's cache holds in float
@@ -66,7 +67,7 @@ def measure_costs(network: Network, job: Job, options: CompressOptions, scratch:
     else:
         formats += [] if options.portable else [WIDE_GROUPS, NARROW_GROUPS]
         times = _time_products(network, job, formats, scratch)
-    for bits in (6, 4, 3, 2) if options.size else ():  # they save only disk
+    for bits in _BITS_FOR_A_SIZE if options.size else ():
         like = INT8 if INT8 in times else NARROW_GROUPS
         times[Precision(bits, 8, like.group)] = times[WIDE_GROUPS if like.group and bits > 4 else like]
     return Costs(

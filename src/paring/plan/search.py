@@ -13,7 +13,7 @@ from paring.plan.formats import Format
 from paring.plan.outlook import Outlook
 from paring.plan.steering import Steering
 from paring.quantization.stages import rounded
-from paring.quantization.widths import as_asked
+from paring.quantization.widths import Widths, as_asked
 from paring.runtime.precision import Precision
 from paring.tuning.api import tune
 from paring.tuning.history import metrics_of
@@ -30,14 +30,13 @@ class Trials:
     sample: list[Batch]
     steering: Steering
     outlook: Outlook
-    formats: dict[str, Precision]
+    formats: dict[str, tuple[Precision, Widths]]
     deadline: float  # on the wall clock, which other machines have too
 
     def __call__(self, trial: optuna.Trial) -> dict[str, float]:
-        format = self.formats[trial.suggest_categorical("format", list(self.formats))]
+        format, widths = self.formats[trial.suggest_categorical("format", list(self.formats))]
         if time.time() > self.deadline:
             raise optuna.TrialPruned
-        widths = as_asked(self.network, split_into_blocks(self.network), format)
         load = min(1e6, self.steering.load(rounded(self.network, widths, None, self.sample[:2])))
         load *= _LEFT_AFTER_RETRAINING if format.is_narrow else 1.0
         prospect = replace(self.outlook, tried={format: load}).prospect(format)
@@ -59,13 +58,14 @@ def contenders(outlook: Outlook) -> list[Format]:
 def search(outlook: Outlook, network: Network, sample: list[Batch], steering: Steering, seconds: float) -> Outlook:
     """The outlook with what trials found in about this long."""
     rivals = contenders(outlook)
-    formats = {repr(it): it for it in rivals if it and it not in outlook.tried}
+    blocks = split_into_blocks(network)  # a network that was sent to a worker has lost the names that this needs
+    formats = {repr(it): (it, as_asked(network, blocks, it)) for it in rivals if it and it not in outlook.tried}
     if not (formats and rivals[1:] and 0 < seconds < math.inf):
         return outlook
     trials = Trials(network, sample, steering, outlook, formats, time.time() + seconds)
     options = outlook.options
     results = tune(trials, len(formats), seed=options.seed, ray=options.ray).results
     found: dict[Format, float] = {
-        formats[it.params["format"]]: metrics_of(it)["load"] for it in results.trials if "load" in metrics_of(it)
+        formats[it.params["format"]][0]: metrics_of(it)["load"] for it in results.trials if "load" in metrics_of(it)
     }
     return replace(outlook, tried={**outlook.tried, **found})
