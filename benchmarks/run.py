@@ -36,7 +36,7 @@ class Case:
 CASES = {
     "sst2-3m": Case(DISTILBERT, *SST2, "3m"),
     **{f"sst2-30m-seed{seed}": Case(DISTILBERT, *SST2, "30m", seed) for seed in range(3)},
-    "sst2-budgets-15m": Case(DISTILBERT, *SST2, "15m", budgets=("--speedup", "11.5", "--size", "17")),
+    "sst2-budgets-12m": Case(DISTILBERT, *SST2, "12m", budgets=("--speedup", "11.5", "--size", "17")),
     "banking77-20m": Case(MINILM, *BANKING77, "20m", labelled=False),
 }
 

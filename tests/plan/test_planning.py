@@ -34,11 +34,11 @@ def test_a_size_budget_holds_to_the_byte_and_its_recipe_is_repeated_on_another_m
     again = paring.compress(models.perceptron(16, 512, 512, 4), rows, recipe=folder, **options).save(tmp_path / "b")
     recipe = json.loads((again / "paring.json").read_text())["recipe"]
     assert recipe["precision"] == stored["recipe"]["precision"]
-    assert recipe["cost"] <= stored["recipe"]["cost"] < 1
+    assert 0.5 * stored["recipe"]["keep"] < recipe["keep"] <= stored["recipe"]["keep"] < 0.5
 
 
 def test_a_budget_out_of_reach_ends_with_status_3_and_the_page_shows_rows_as_text(command, later_is_faster, tmp_path):
-    models.bert(num_labels=1, num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    models.bert(num_labels=1).save_pretrained(tmp_path / "model")
     models.tokenizer().save_pretrained(tmp_path / "model")
     pd.DataFrame({"text": [f"<b>{it}" for it in models.reviews(400)[0]]}).to_csv(tmp_path / "rows.csv", index=False)
     options = "--size", 0.001, "--max-drop", 80, "--time", "3s", "-o", tmp_path / "out"

@@ -204,4 +204,6 @@ def _smallest(student: Network) -> Network:
     for product in network.find(Product).values():
         if not product.weight.any():  # zeros would take no room in the file
             product.weight = nn.Parameter(torch.full_like(product.weight, 1e-3))
+    for embeddings in network.embeddings().values():
+        embeddings.variances = nn.ParameterList(map(torch.ones_like, embeddings.variances))  # they are divided by
     return network.to(student.device)

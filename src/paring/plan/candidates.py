@@ -4,6 +4,7 @@ import math
 import time
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -21,7 +22,7 @@ from paring.plan.forecast import outlook_for, why_not_pruned
 from paring.plan.formats import WIDE_GROUPS
 from paring.plan.ladder import AIMS_WITH_LABELS, AIMS_WITHOUT_LABELS, Ladder, Rung
 from paring.plan.outlook import FEWEST_BATCHES, Outlook
-from paring.plan.pricing import Latency
+from paring.plan.pricing import Latency, count_weights, weight_prices
 from paring.plan.search import search
 from paring.plan.start import Run
 from paring.plan.steering import Steering
@@ -59,6 +60,7 @@ class Workshop:
         self._teacher = Teacher(self._float, job.task, self._sample)
         self._steering = Steering(job, self._teacher, max(_LEAST_STEERING_SECONDS, options.seconds * _STEERING_SHARE))
         self._finisher = Finisher(run, self._sample, self._steering)
+        self._weights = count_weights(self._float, tables=False)
         self._finishing = 0.0  # the seconds that rounding and exporting the whole model take
 
     def exact(self) -> Candidate:
@@ -102,10 +104,10 @@ class Workshop:
             for index, rung in enumerate(rungs):
                 self._run.progress("Quantizing the pruned models")
                 share = min(retraining, period.left() - self._finishing * rung.cost) / (len(rungs) - index)
-                own = replace(recipe, cost=rung.cost)
+                own = replace(recipe, cost=rung.cost, keep=count_weights(rung.network, tables=False) / self._weights)
                 made += self._finisher.finished(rung.network, own, lessons, Period.lasting(share), Journal(None))
             left = period.left() - self._finishing * (1 + 2 * narrow)
-            whole, rest = replace(recipe, cost=1.0), Period.lasting(left if narrow else min(retraining, left))
+            whole, rest = replace(recipe, cost=1.0, keep=1.0), Period.lasting(left if narrow else min(retraining, left))
             whole = whole if self._options.size else replace(whole, table_bits=8)
             is_new = all(it.recipe != whole for it in made) or self._finisher.retrains(whole, lessons, rest)
             if not rungs and whole.precision and is_new:
@@ -144,7 +146,7 @@ class Workshop:
         prices = self._latency(recipe)
         student, full_cost = thawed(journal.recall("student") or self._float), cost_of(self._float, prices)
         self._teacher.enrol(student)
-        plan = self._plan(student, prices, recipe, full_cost)
+        plan = self._plan(student, prices, recipe)
         if plan and not plan.owes() and not journal.fact("distilling"):
             return []
         first, last = AIMS_WITHOUT_LABELS if job.labels is None else AIMS_WITH_LABELS
@@ -176,11 +178,15 @@ class Workshop:
             self.notes.append(describe.on_target(job.target, prices.slowdown(ladder.rungs[-1].network)))
         return ladder.rungs
 
-    def _plan(self, student: Network, prices: Latency, recipe: Recipe, full_cost: float) -> Plan | None:
+    def _plan(self, student: Network, prices: Latency, recipe: Recipe) -> Plan | None:
         run, file = self._run, next(self._run.folders) / MODEL_FILE
         budgets = budgets_of(self._job, self._options, run.original, prices, prices, self._job.encoder)
         if self._given:
-            budgets = [Budget("--recipe", recipe.cost * full_cost, prices, str, binding=False)]
+            budgets = [
+                Budget(
+                    "--recipe", recipe.keep * self._weights, partial(weight_prices, tables=False), str, binding=False
+                )
+            ]
         if not budgets:
             return None
         return Plan(

@@ -13,6 +13,7 @@ INT8 = Precision()
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     cost: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of the layers' time that pruning leaves
+    keep: Annotated[float, Field(gt=0)] = 1.0  # and of their weights; this is repeated, since times vary
     precision: Precision | None = INT8  # None is float
     table_bits: Literal[4, 8] = 8  # of the embedding tables, in a plain recipe
     wide_share: Annotated[float, Field(ge=0, le=1)] = 0.0  # of the blocks, from the last, that keep 8-bit weights
