@@ -39,7 +39,12 @@ def _brief_timings():
         ):
             patch.setattr(f"paring.plan.{name}", 0.05)
         patch.setattr("paring.plan.pricing._SECONDS_FOR_A_KERNEL", 0.0)
+        patch.setattr("paring.plan.formats._time_products", usual_times)
         yield
+
+
+def usual_times(network, job, formats, scratch):
+    return {it: 1.0 if it is None else 0.6 if it.group else 0.3 for it in formats}
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import paring
 from paring.options import CompressOptions
 from paring.plan import candidates, needs
 from paring.plan.choosing import Chooser
-from paring.plan.formats import NARROW_GROUPS, WIDE_GROUPS, Costs
+from paring.plan.formats import NARROW_GROUPS, WIDE_GROUPS, Costs, _time_products
 from paring.plan.outlook import Outlook
 from paring.plan.search import contenders, search
 from paring.runtime.precision import Precision
@@ -116,6 +116,7 @@ def test_a_dry_run_writes_nothing_and_a_job_too_large_for_the_memory_is_refused(
     command, classifier_folder, review_files, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("paring.plan.start.export_original", None)
+    monkeypatch.setattr("paring.plan.formats._time_products", _time_products)  # the real one
     arguments = "compress", classifier_folder, "--data", review_files[0], "-o", tmp_path / "out"
     status, printed, _ = command(*arguments, "--dry-run", "--size", 0.0001)
     assert status == 0

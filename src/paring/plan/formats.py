@@ -62,7 +62,7 @@ class Costs:
 def measure_costs(network: Network, job: Job, options: CompressOptions, scratch: Path) -> Costs:
     products, tied = network.find(Product), network.ties()
     formats: list[Format] = [None] if network.caches and not options.portable else [None, INT8]
-    if any(isinstance(it, Convolution) and it.weight.numel() * 5 > _weights(products) for it in products.values()):
+    if network.find(Convolution) and not (network.caches or any(network.sublayers())):
         times = {None: 1.0, INT8: _INT8_CONVOLUTIONS}
     else:
         formats += [] if options.portable else [WIDE_GROUPS, NARROW_GROUPS]
