@@ -79,7 +79,7 @@ def test_an_empty_text_keeps_its_row(tmp_path):
         ("a.csv", b"text,label\n", "no rows"),
         ("a.csv", b"a fine and warm film,1\nit was too long,0\n", "no header"),
         ("a.csv", "text,label\ncafé noir,1\n".encode("latin-1"), "UTF-8"),
-        ("a.csv.gz", gzip.compress(b"text\n" * 99)[:20], "can't be read"),
+        ("a.csv.gz", gzip.compress(b"text\n" * 99, mtime=0)[:20], "can't be read"),
         ("a.parquet", b"nonsense", "can't be read"),
         ("a.doc", b"", "must end in"),
     ],
