@@ -12,12 +12,9 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from commands import DISTILBERT, HERE, SST2, run_once
+from commands import DISTILBERT, HERE, PHOTOS, RESNET, SMOLLM, SST2, WIKITEXT, run_once
 from tables import data_folder
 
-RESNET, SMOLLM = "microsoft/resnet-18", "HuggingFaceTB/SmolLM2-135M-Instruct"
-PHOTOS = ("images/photos/calibration.csv", "images/photos/eval.csv")
-WIKITEXT = ("lm/wikitext2/train_head.txt.gz", "lm/wikitext2/valid.txt.gz")
 ONE_CORE = "--threads 1 --serve-threads 1"
 RESULTS = HERE / "results" / "quantization"
 

@@ -48,7 +48,7 @@ def rivals(source: Source, float_file: Path, calibration: list[Feed]) -> dict[st
 def static_rivals(float_file: Path, calibration: list[Feed], threads: int | None = None) -> dict[str, Runner]:
     return {
         "ORT float": onnx_runner(float_file, threads),
-        "ORT static int8, per channel, `reduce_range`": _static(float_file, calibration, threads),
+        "ORT static int8, per channel, `reduce_range`": static_int8(float_file, calibration, threads),
         "NNCF int8 on OpenVINO": _nncf(float_file, calibration, None, threads),
     }
 
@@ -73,7 +73,7 @@ def dynamic_int8(float_file: Path, name: str, threads: int | None = None, **opti
     return onnx_runner(file, threads)
 
 
-def _static(float_file: Path, calibration: list[Feed], threads: int | None) -> Runner:
+def static_int8(float_file: Path, calibration: list[Feed], threads: int | None) -> Runner:
     feeds, file = iter(calibration), float_file.with_name("static.onnx")
 
     class Reader(CalibrationDataReader):

@@ -13,12 +13,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from commands import DISTILBERT, HERE, SST2, run_once
+from commands import BANKING77, DISTILBERT, HERE, MINILM, SST2, run_once
 from summary import write_tables
 from tables import data_folder
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-BANKING77 = ("text/banking77/train.csv.gz", "text/banking77/test.csv.gz")
 TIMING_SECONDS = 40
 
 

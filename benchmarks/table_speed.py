@@ -1,8 +1,6 @@
 """Pretraining beside ts3l's, and the time and memory of whole runs of `paring table fit`."""
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -12,6 +10,7 @@ from pathlib import Path
 import duckdb
 import numpy as np
 import pandas as pd
+from commands import run_quietly
 from table_cases import read
 from tables import DOCS, data_folder, table, write_section
 
@@ -66,12 +65,8 @@ def pretraining() -> dict[str, float]:
 
 
 def _command(*arguments: object) -> dict[str, float]:
-    start = time.monotonic()
-    process = subprocess.Popen([sys.executable, "-m", "paring.cli", *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"paring {arguments[0]} failed.")
-    return {"seconds": time.monotonic() - start, "gigabytes": usage.ru_maxrss * 1024 / 1e9}
+    costs = run_quietly(*arguments)
+    return {"seconds": 60 * costs["minutes"], "gigabytes": costs["peak_gb"]}
 
 
 def adult() -> dict[str, dict[str, float]]:

@@ -3,22 +3,15 @@ import io
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-import paring
 from paring.cli.demo import demo_sentences
 from paring.cli.display import write_csv
 from paring.report.page import render_page
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_compress_opens_with_the_verdict_and_replaces_an_earlier_output(
@@ -47,17 +40,6 @@ def test_evaluate_repeats_the_reported_quality(command, result, output, classifi
     assert [speed["batch_size"] for speed in alone["model"]["speeds"]] == [1, 32]
     _, text, _ = command("evaluate", output, "--data", review_files[1], "--against", classifier_folder)
     assert f"{result.report.quality.original:.2f}" in text
-
-
-def test_serving_imports_no_torch(output, review_files):
-    script = (
-        "import sys, paring; from paring.cli.app import app\n"
-        "print(paring.load(sys.argv[1]).predict(['good1 good2 word1'])[0])\n"
-        "for name in ('predict', 'evaluate'): app([name, sys.argv[1], '--data', sys.argv[2]], standalone_mode=False)\n"
-        "assert not {'torch', 'transformers'} & sys.modules.keys()"
-    )
-    done = subprocess.run([sys.executable, "-c", script, output, review_files[1]], capture_output=True, text=True)
-    assert (done.returncode, done.stdout.split()[0]) == (0, "sweet"), done.stderr
 
 
 @pytest.mark.parametrize(
@@ -96,50 +78,18 @@ def test_bad_input_is_refused_in_one_line_before_any_long_work(
     assert not Path("out").exists()
 
 
-def test_a_failed_save_leaves_the_earlier_output_untouched(result, output, tmp_path, monkeypatch):
-    folder = shutil.copytree(output, tmp_path / "out")
-    rename = Path.rename
-
-    def failing(path, target):
-        if path.name == "new":
-            raise OSError("disk trouble")
-        return rename(path, target)
-
-    monkeypatch.setattr(Path, "rename", failing)
-    with pytest.raises(OSError, match="disk trouble"):
-        result.save(folder)
-    assert contents(folder) == contents(output)
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
-
-
-def test_a_users_file_in_an_earlier_output_is_never_deleted(result, output, tmp_path):
-    folder = shutil.copytree(output, tmp_path / "out")
-    (folder / "notes.txt").write_text("mine")
-    with pytest.raises(paring.InputError, match=r"notes\.txt"):
-        result.save(folder)
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("model.onnx", "cut", "damaged"),
-        ("paring.json", "{", "damaged"),
-        ("paring.json", '{"format_version": 9}', "Upgrade"),
-    ],
-)
-def test_a_damaged_or_newer_folder_gets_a_clear_message(output, tmp_path, name, content, message):
-    folder = shutil.copytree(output, tmp_path / "out")
-    (folder / name).write_text(content)
-    with pytest.raises(paring.InputError, match=message):
-        paring.load(folder)
-
-
 def test_users_text_stays_text_in_the_page_and_in_csv(result, capsys):
     page = render_page(dataclasses.replace(result.report, source="<script>x</script>", notes=["<img src=x>"]), [])
     assert "<script" not in page
     assert "&lt;img src=x&gt;" in page
     write_csv([{"label": np.array(["=1+1", "-1"], object), "score": np.array([-0.5, 1])}])
-    assert capsys.readouterr().out == "label,score\n'=1+1,-0.5\n-1,1\n"
+    assert capsys.readouterr().out == "label,score\n'=1+1,-0.5\n-1,1.0\n"
+
+
+def test_numbers_alone_are_printed_exactly(capsys):
+    values = np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32) ** 9
+    write_csv([dict(zip("abc", part, strict=True)) for part in np.split(values, 2, 1)])
+    np.testing.assert_array_equal(pd.read_csv(io.StringIO(capsys.readouterr().out), dtype=np.float32), values.T)
 
 
 def test_the_output_holds_no_pickle_and_telemetry_is_off(output):

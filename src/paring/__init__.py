@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from paring.errors import InputError
+from paring.errors import InputError, how_to_install
 
 # Both libraries read these once, when they are first imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -67,4 +67,7 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that serving never pays for torch."""
     if name not in _HOMES:
         raise AttributeError(f"module 'paring' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    try:
+        return getattr(import_module(_HOMES[name]), name)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(how_to_install(error), name=error.name) from error

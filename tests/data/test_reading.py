@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from paring import InputError
 from paring.data import files
-from paring.data.rows import read_rows
+from paring.data.rows import read_rows, stream_rows
 
 TEXTS = ["a fine, warm film", 'he said "no"; twice', "two\nlines of café", "NA"]
 LABELS = ["yes", "no", "007", "yes"]
@@ -30,6 +30,7 @@ def assert_read(path):
         ("tabs.tsv", TABLE.to_csv(index=False, sep="\t")),
         ("it's [1]*.csv", TABLE.rename(columns=str.upper).to_csv(index=False)),
         ("marked.csv", "\ufeff" + TABLE.to_csv(index=False, lineterminator="\r\n")),
+        ("appended.csv", TABLE.to_csv(index=False).replace("\n", "\r\n", 2)),
         ("titled.csv", "Reviews\n\n" + TABLE.to_csv(index=False)),
         ("titled-by-a-spreadsheet.csv", "Reviews,,\n,,\n" + TABLE.to_csv(index=False)),
         ("noted.csv", "# Exported: today\n# By: me\n" + TABLE.to_csv(index=False)),
@@ -63,6 +64,27 @@ def test_a_single_column_is_not_split_at_its_punctuation(tmp_path):
     texts = ["one; two", "a | b; c", "#plain", "x, y"]
     pd.DataFrame({"text": texts}).to_csv(tmp_path / "a.csv", index=False)
     assert list(read_rows(tmp_path / "a.csv").inputs["text"]) == texts
+
+
+def test_quotes_that_first_come_late_in_a_large_file_are_understood(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_WHOLLY_SNIFFED_BYTES", 1000)
+    (tmp_path / "a.csv").write_text("text,label\n" + "a b,1\n" * 50_000 + '"x, ""y""",2\n"z",3\n')
+    assert list(read_rows(tmp_path / "a.csv").inputs["text"][-3:]) == ["a b", 'x, "y"', "z"]
+
+
+def test_a_streamed_file_gives_every_row_from_the_column_that_its_start_picked(tmp_path):
+    texts = [f"row number {number}" for number in range(20_000)]
+    pd.DataFrame({"body": texts, "note": [""] * 9000 + texts[9000:]}).to_csv(tmp_path / "a.csv", index=False)
+    parts = list(stream_rows(tmp_path / "a.csv"))
+    assert max(map(len, parts)) <= files.CHUNK_ROWS
+    assert [text for part in parts for text in part.inputs["text"]] == texts
+
+
+def test_a_workbook_is_limited_by_its_unpacked_size(tmp_path, monkeypatch):
+    pd.DataFrame({"text": ["the same words"] * 5000}).to_excel(tmp_path / "a.xlsx")
+    monkeypatch.setattr(files, "LARGEST_WORKBOOK_BYTES", 2 * (tmp_path / "a.xlsx").stat().st_size)
+    with pytest.raises(InputError, match="over the limit"):
+        read_rows(tmp_path / "a.xlsx")
 
 
 def test_an_empty_text_keeps_its_row(tmp_path):
@@ -123,7 +145,6 @@ def test_a_large_file_is_sampled_evenly_in_its_order_within_a_bounded_memory(tmp
     (tmp_path / "rows.txt").write_text("".join(f"{number}\n" for number in range(100_000)))
     assert len(files.read_sample(tmp_path / "rows.txt")) == 100_000
     monkeypatch.setattr(files, "_SAMPLE_BYTES", 400_000)
-    monkeypatch.setattr(files, "LARGEST_FILE_BYTES", 100_000)
     sample = files.read_sample(tmp_path / "rows.txt")
     numbers = sample.text.astype(int)
     assert 150_000 < sample.memory_usage(deep=True).sum() <= 400_000

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import models
@@ -83,8 +84,10 @@ def test_nothing_is_reused_after_a_change(changed, job, tmp_path, monkeypatch):
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
-    with Journal(tmp_path / "kept").opened(str, 0), pytest.raises(paring.InputError, match="Another run"):
-        Journal(tmp_path / "kept").opened(str, 0).__enter__()
+    with Journal(tmp_path / "kept").opened(str, 0), ThreadPoolExecutor() as other:
+        refusal = other.submit(Journal(tmp_path / "kept").opened(str, 0).__enter__).exception()
+        assert "Another run" in str(refusal)
+        assert any((tmp_path / "kept").iterdir())
 
 
 TEAM = """

@@ -1,7 +1,9 @@
 """The `paring` command. Heavy imports wait until a command needs them."""
 
+import errno
 import os
 import sys
+import tempfile
 import time as clock
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +13,7 @@ import typer
 from paring.cli import table
 from paring.cli.arguments import BAD_INPUT, NOT_MET, Json, Output, option
 from paring.cli.tuning import tune
-from paring.errors import InputError
+from paring.errors import InputError, first_line, how_to_install
 from paring.options import ATTENTION, CompressOptions, DistillOptions, ExpertOptions, Options, QuantizeOptions
 
 app = typer.Typer(
@@ -19,6 +21,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # drawing boxes would double the time that --help takes
 )
 
 
@@ -278,7 +281,7 @@ def _make(
     start = clock.monotonic()
     from paring.cli.display import countdown, show_forecast, show_report
     from paring.data.files import check_file
-    from paring.runtime.folder import check_destination
+    from paring.runtime.folder import beside, check_destination
 
     # What can be refused without torch is refused before the seconds that importing it takes.
     check_destination(output)
@@ -292,7 +295,7 @@ def _make(
     from paring.train.journal import Journal
 
     methods = {CompressOptions: compress, DistillOptions: distill, QuantizeOptions: quantize, ExpertOptions: experts}
-    journal = Journal(output.resolve().with_name(f".{output.resolve().name}.checkpoint"))
+    journal = Journal(beside(output, "checkpoint"))
     with countdown(lambda: start - journal.spent, options.seconds) as progress:
         request: Request[Any] = Request(model, data, eval_data, options, progress, journal, start)
         outcome = compress.forecast(request) if dry_run else made(methods[type(options)].run, request, output).report
@@ -310,6 +313,20 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app()
-    except (InputError, OSError) as error:
-        typer.echo(f"paring: {error}", err=True)
+    except Exception as error:
+        if (cause := _users_to_fix(error)) is None:
+            raise
+        typer.echo(f"paring: {cause}", err=True)
         sys.exit(BAD_INPUT)
+
+
+def _users_to_fix(error: Exception) -> str | None:
+    # Each library that writes a file has an error of its own for this, with the system's words in it.
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+        return (
+            f"A disk is full ({first_line(error)}). Make room beside the output and in {tempfile.gettempdir()}, and "
+            "run the same command again. Earlier outputs and checkpoints are untouched."
+        )
+    if isinstance(error, ModuleNotFoundError):
+        return how_to_install(error)
+    return str(error) if isinstance(error, InputError | OSError) else None

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import orjson
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.live import Live
@@ -150,12 +152,21 @@ def write_csv(chunks: Iterable[dict[str, NDArray[Any]]]) -> None:
     for index, columns in enumerate(chunks):
         if index == 0:
             writer.writerow(columns)
-        writer.writerows(zip(*map(_cells, columns.values()), strict=True))
+        if all(column.dtype.kind == "f" for column in columns.values()):
+            sys.stdout.write("\n".join([*_numbers(np.stack(list(columns.values()), 1)), ""]))
+        else:
+            writer.writerows(zip(*map(_cells, columns.values()), strict=True))
+
+
+def _numbers(rows: NDArray[Any]) -> list[str]:
+    """Each row's, between commas. Python's own formatting would take half as long as an embedder does."""
+    text = orjson.dumps(np.ascontiguousarray(rows), option=orjson.OPT_SERIALIZE_NUMPY).decode()
+    return text[2:-2].replace("null", "nan").split("],[")
 
 
 def _cells(column: NDArray[Any]) -> list[str]:
     if column.dtype != object:
-        return [f"{number:.7g}" for number in column.tolist()]
+        return _numbers(column[:, None])
     # A spreadsheet would run such a label as a formula. A signed number, such as -1, is no danger.
     return [f"'{text}" if text.startswith(_FORMULA_STARTS) and not text[1:].isdigit() else text for text in column]
 

@@ -57,7 +57,7 @@ def fit(
     from paring.plan.table import Request, fit_file
 
     request = Request(file, output, Settings.of(given), categorical or (), ignore or (), threads, seed)
-    with _status() as progress:
+    with _writing(output) as progress:
         report = fit_file(request, target, task, unlabeled, encoder, max_trials if tune else None, progress)
     _show_report(report, output, as_json)
 
@@ -82,7 +82,7 @@ def pretrain(
     from paring.plan.table import Request, pretrain_file
 
     request = Request(file, output, Settings.of(given), categorical or (), ignore or (), threads, seed)
-    with _status() as progress:
+    with _writing(output) as progress:
         report = pretrain_file(request, progress)
     _show_report(report, output, as_json)
 
@@ -106,12 +106,14 @@ def embed(
 
 
 @contextmanager
-def _status() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal, and nothing elsewhere."""
+def _writing(output: Path) -> Iterator[Callable[[str], None]]:
+    """Holds the folder, with a spinner on a terminal."""
     from rich.console import Console
     from rich.text import Text
 
-    with Console(stderr=True).status("Reading the table", refresh_per_second=4) as status:
+    from paring.runtime.folder import claimed
+
+    with claimed(output), Console(stderr=True).status("Reading the table", refresh_per_second=4) as status:
         yield lambda message: status.update(Text(message))
 
 

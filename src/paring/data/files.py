@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import numpy as np
@@ -17,12 +18,14 @@ import pandas as pd
 
 from paring.errors import InputError, first_line
 
-LARGEST_FILE_BYTES = 1_000_000_000
-_SAMPLED_FACTOR = 20  # a file that is only sampled may be this many times as large
+LARGEST_FILE_BYTES = 20_000_000_000
+LARGEST_WORKBOOK_BYTES = 500_000_000  # unpacked; it is read whole
 _SAMPLE_BYTES = 300_000_000
 CHUNK_ROWS = 8192
 _MOST_CELLS_IN_A_NOTE = 10
 _VECTOR_ROWS = 2048  # DuckDB's unit
+_SETTINGS: dict[str, Any] = {"autoinstall_known_extensions": False, "enable_external_file_cache": False, "threads": 1}
+_WHOLLY_SNIFFED_BYTES = 30_000_000
 
 _Chunks = Iterator[pd.DataFrame]
 
@@ -39,13 +42,8 @@ def check_file(path: Path) -> Path:
     return name
 
 
-def read_table(path: Path) -> pd.DataFrame:
-    """The file's rows, without the empty ones. Cells of a text format stay as they were typed."""
-    return pd.concat(read_chunks(path), ignore_index=True)
-
-
 def read_sample(path: Path) -> pd.DataFrame:
-    """The same rows in their order; of a large file, a random sample that takes a bounded memory."""
+    """The file's rows in their order; of a large file, a random sample that takes a bounded memory."""
     generator, share = np.random.default_rng(0), 1.0
     kept: list[tuple[pd.DataFrame, int]] = []
 
@@ -54,7 +52,7 @@ def read_sample(path: Path) -> pd.DataFrame:
         images = sum(len(cell.get("bytes") or b"") for cell in some.to_numpy(object).flat if isinstance(cell, dict))
         return some, int(some.memory_usage(deep=True).sum()) + images
 
-    for chunk in read_chunks(path, 1 if path.name.lower().removesuffix(".gz").endswith(".xlsx") else _SAMPLED_FACTOR):
+    for chunk in read_chunks(path):
         kept.append(thinned(chunk, share))
         while sum(size for _, size in kept) > _SAMPLE_BYTES:
             share /= 2
@@ -63,22 +61,31 @@ def read_sample(path: Path) -> pd.DataFrame:
     return pd.concat([some for some, _ in kept], ignore_index=True)
 
 
-def read_chunks(path: Path, factor: int = 1) -> _Chunks:
-    """The same rows, a few thousand at a time. Only Excel is read whole. `factor` raises the limit on the size."""
-    name, rows, limit = check_file(path), 0, factor * LARGEST_FILE_BYTES
+def read_chunks(path: Path) -> _Chunks:
+    """The rows that aren't empty, a few thousand at a time. Cells of a text format stay as they were typed."""
+    name, rows = check_file(path), 0
     try:
         with tempfile.TemporaryDirectory() as folder:
-            plain = _unpack(path, Path(folder) / name, limit) if path.suffix.lower() == ".gz" else path
-            if plain.stat().st_size > limit:
-                raise InputError(f"it is over the limit of {limit / 1e6:,.0f} MB; give a part of it")
+            plain = _unpack(path, Path(folder) / name) if path.suffix.lower() == ".gz" else path
+            _check_size(plain.stat().st_size, LARGEST_FILE_BYTES)
+            if _READERS[name.suffix] is _delimited and plain.stat().st_size <= _WHOLLY_SNIFFED_BYTES:
+                # DuckDB takes one kind of line end, and a file that two systems wrote to has both.
+                content = plain.read_bytes().replace(b"\r\n", b"\n")
+                (plain := Path(folder) / name).write_bytes(content)
             for chunk in _READERS[name.suffix](plain):
                 if len(filled := _without_empty_rows(chunk)):
                     rows += len(filled)
                     yield filled.rename(columns=lambda column: str(column).strip())
     except (duckdb.Error, OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} can't be read as UTF-8 {name.suffix[1:]} data: {_cause(error)}") from error
+        kind = name.suffix[1:] if name.suffix in (".xlsx", ".parquet") else f"UTF-8 {name.suffix[1:]}"
+        raise InputError(f"{path} can't be read as {kind} data: {_cause(error)}") from error
     if not rows:
         raise InputError(f"{path} has no rows.")
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(f"it is over the limit of {limit / 1e6:,.0f} MB, unpacked; give a part of it")
 
 
 def _without_empty_rows(cells: pd.DataFrame) -> pd.DataFrame:
@@ -91,23 +98,25 @@ def _cause(error: Exception) -> str:
     return f"{first_line(error)} {lines[0] if lines else hint}".strip()
 
 
-def _unpack(path: Path, target: Path, limit: int) -> Path:
+def _unpack(path: Path, target: Path) -> Path:
     with gzip.open(path) as packed, target.open("wb") as plain:
-        while plain.tell() <= limit and (block := packed.read(1 << 20)):
+        while plain.tell() <= LARGEST_FILE_BYTES and (block := packed.read(1 << 20)):
             plain.write(block)
     return target
 
 
 def _query(reader: str, options: str, path: Path) -> _Chunks:
     sql = f"FROM {reader}(?, hive_partitioning=false{options and ', '}{options})"
-    with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+    with duckdb.connect(config=_SETTINGS) as connection:
+        connection.execute("SET enable_progress_bar = false")  # it would be drawn among the results
         result = connection.execute(sql, [glob.escape(str(path.resolve()))])
         while len(chunk := result.fetch_df_chunk(CHUNK_ROWS // _VECTOR_ROWS)):
             yield chunk
 
 
 def _delimited(path: Path) -> _Chunks:
-    options = "header=false, all_varchar=true, allow_quoted_nulls=false, comment='', sample_size=-1"
+    options = "header=false, all_varchar=true, allow_quoted_nulls=false, comment=''"
+    options += f", {_dialect(path)}"
     chunks = _query("read_csv", options, path)
     if (cells := next(chunks, None)) is None:
         return
@@ -119,6 +128,13 @@ def _delimited(path: Path) -> _Chunks:
     yield (first := _below_header(_without_blank_lines(cells)))
     for cells in chunks:
         yield _without_blank_lines(cells).set_axis(first.columns, axis=1)
+
+
+def _dialect(path: Path) -> str:
+    """DuckDB holds all the lines that it works the dialect out from. Quotes may first come after those."""
+    if path.stat().st_size <= _WHOLLY_SNIFFED_BYTES:
+        return "sample_size=-1"
+    return "buffer_size=8000000" + (", quote='\"'" if path.suffix.lower() == ".csv" else "")
 
 
 def _without_blank_lines(cells: pd.DataFrame) -> pd.DataFrame:
@@ -159,6 +175,8 @@ def _text(path: Path) -> _Chunks:
 
 def _excel(path: Path) -> _Chunks:
     """The first sheet that holds more than a note; or else the fullest."""
+    with zipfile.ZipFile(path) as archive:
+        _check_size(sum(part.file_size for part in archive.infolist()), LARGEST_WORKBOOK_BYTES)
     sheets = []
     with pd.ExcelFile(path, engine="openpyxl") as book:
         for name in book.sheet_names:

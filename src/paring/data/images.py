@@ -35,7 +35,9 @@ class Picture:
                 image = Image.open(io.BytesIO(image) if isinstance(image, bytes) else image, formats=_FORMATS)
                 if roughly:
                     image.draft(None, (roughly, roughly))
-            return ImageOps.exif_transpose(image).convert("RGB")
+            image.load()
+            image = ImageOps.exif_transpose(image) if image.getexif() else image
+            return image if image.mode == "RGB" else image.convert("RGB")
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             cause = "it is in no known image format" if isinstance(error, Image.UnidentifiedImageError) else error
             raise InputError(
@@ -60,9 +62,9 @@ def looks_like_image(value: Any) -> bool:
     return isinstance(value, bytes | bytearray | Image.Image)
 
 
-def pictures(values: Iterable[Any], folder: Path, origin: str) -> NDArray[np.object_]:
-    """Paths among the values are relative to `folder`."""
-    found = (_picture(value, folder, f"in row {row} of {origin}") for row, value in enumerate(values, 1))
+def pictures(values: Iterable[Any], folder: Path, origin: str, skipped: int = 0) -> NDArray[np.object_]:
+    """Paths among the values are relative to `folder`. `skipped` rows of `origin` came before them."""
+    found = (_picture(value, folder, f"in row {row} of {origin}") for row, value in enumerate(values, skipped + 1))
     return np.fromiter(found, object)
 
 

@@ -1,7 +1,7 @@
 """Whatever the user gives as data, as rows."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from paring.data import columns
-from paring.data.files import read_sample, read_table
+from paring.data.files import read_chunks, read_sample
 from paring.data.images import list_folder, looks_like_image, pictures
 from paring.errors import InputError
 
@@ -51,9 +51,12 @@ def text_rows(*texts: Iterable[Any]) -> Rows:
     """Rows from one list of texts, or two for pairs. A missing text is an empty one, and a list is of words."""
 
     def as_text(cell: Any) -> str:
-        return " ".join(map(str, cell)) if isinstance(cell, list | np.ndarray) else str(cell)
+        if type(cell) is str:
+            return cell
+        return " ".join(map(str, cell)) if isinstance(cell, list | np.ndarray) else "" if pd.isna(cell) else str(cell)
 
-    cells = (pd.Series(list(column), dtype=object).fillna("").map(as_text).to_numpy(object) for column in texts)
+    listed = (column.tolist() if isinstance(column, pd.Series) else column for column in texts)
+    cells = (np.fromiter(map(as_text, column), object) for column in listed)
     return Rows(dict(zip(TEXT_KEYS, cells, strict=False)))
 
 
@@ -67,23 +70,23 @@ def read_rows(
     labelled: bool = True,
     images: bool = False,
     arrays: int = 1,
-    sampled: bool = False,
+    folder: Path = Path(),
+    origin: str = "the data",
 ) -> Rows:
     """Rows from a path, data frame, Hugging Face dataset, list of texts or pairs, array, dict or loader.
 
     `usual_columns` are the text columns if the table has them and no others were asked for; likewise `usual_labels`.
     With `images`, the rows are pictures instead of texts, and a path may be a folder of them. In a tuple of arrays,
-    the first `arrays` are inputs, and one more is the labels. If `sampled`, a part of a large file will do.
+    the first `arrays` are inputs, and one more is the labels. Of a large file, only a sample is read.
+    A data frame may say which `folder` and file it came from.
     """
-    origin, folder, listed = "the data", Path(), False
+    listed = False
     if images and looks_like_image(data):
         data = [data]
     if isinstance(data, str | os.PathLike):
         path = Path(data)
         origin, listed = path.resolve().name if path.is_dir() else path.name, images and path.is_dir()
-        folder, data = (
-            (path, list_folder(path)) if listed else (path.parent, (read_sample if sampled else read_table)(path))
-        )
+        folder, data = (path, list_folder(path)) if listed else (path.parent, read_sample(path))
     elif hasattr(data, "column_names") and hasattr(data, "to_pandas"):
         data = data.to_pandas()
     elif isinstance(data, Mapping) and any(map(_holds_text, data.values())):
@@ -102,8 +105,22 @@ def read_rows(
     if label and label not in texts and table[label].notna().any():
         labels = table[label].astype(object).where(table[label].notna(), None).to_numpy()
     if images:
-        return Rows({IMAGE_KEY: pictures(table[texts[0]], folder, origin)}, labels, origin, tuple(texts), listed)
+        first = table.index.start if isinstance(table.index, pd.RangeIndex) else 0
+        return Rows({IMAGE_KEY: pictures(table[texts[0]], folder, origin, first)}, labels, origin, tuple(texts), listed)
     return Rows(text_rows(*(table[name] for name in texts)).inputs, labels, origin, tuple(texts))
+
+
+def stream_rows(data: Any, **reading: Any) -> Iterator[Rows]:
+    """All of the rows, as `read_rows` takes them. A file's come in chunks, and the first of those picks the columns."""
+    is_file = isinstance(data, str | os.PathLike) and not Path(data).is_dir()
+    if not is_file or (reading.get("images") and looks_like_image(data)):
+        yield read_rows(data, **reading)
+        return
+    path, start = Path(data), 0
+    for chunk in read_chunks(path):
+        numbered = chunk.set_axis(pd.RangeIndex(start, start := start + len(chunk)))
+        yield (rows := read_rows(numbered, **reading, folder=path.parent, origin=path.name))
+        reading["text_column"] = rows.text_columns
 
 
 def _holds_text(values: Any) -> bool:

@@ -62,7 +62,7 @@ def prepare(
     generates, generator = source.task == Generation.name, np.random.default_rng(options.seed)
     usual = task_named(name) if (name := options.task or source.task) else Task
     read = partial(
-        source.table.read if source.table else partial(read_rows, sampled=True),
+        source.table.read if source.table else read_rows,
         text_column=options.text_column,
         label_column=options.label_column,
         usual_labels=usual.usual_labels,

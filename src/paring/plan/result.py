@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,7 +17,7 @@ from paring.plan.job import Job
 from paring.plan.request import Request
 from paring.report.measurements import Report
 from paring.report.page import render_page
-from paring.runtime.folder import publish
+from paring.runtime.folder import claimed, publish
 from paring.runtime.manifest import WEIGHTS_FILE, Manifest
 from paring.source.edits import take_apart
 from paring.train.devices import choose_device
@@ -63,9 +64,9 @@ def made(
     method: Callable[[Request[_Options]], Result], request: Request[_Options], output: Path | None = None
 ) -> Result:
     """The checkpoints go once the result is saved there, or else is handed over."""
-    with joined(choose_device(request.options.device)):
+    with joined(choose_device(request.options.device)), claimed(output) if output else nullcontext():
         result = method(request)
-    if output:
-        result.save(output)
-    request.journal.discard()
+        if output:
+            result.save(output)
+        request.journal.discard()
     return result

@@ -12,7 +12,6 @@ from paring.data.tables import Table
 from paring.errors import InputError
 from paring.options import Options
 from paring.report.tables import TableReport
-from paring.runtime.folder import check_destination
 from paring.table.problem import Problem, Reading, read_problem
 from paring.table.settings import Settings
 from paring.table.targets import read_targets
@@ -35,7 +34,6 @@ class Request:
 
     def __post_init__(self) -> None:
         Options(threads=self.threads, seed=self.seed)
-        check_destination(self.output)
 
     @property
     def reading(self) -> Reading:

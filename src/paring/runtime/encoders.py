@@ -1,7 +1,9 @@
 """The encoder of an output folder, and running rows through any encoder."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ Inputs = TextInputs | PromptInputs | ImageInputs | TableInputs | dict[str, Array
 Runner = Callable[[Feed], NDArray[Any]]
 
 _ROWS_AT_ONCE = 4096
+_BATCHES_DECODED_AT_ONCE = 16
 _MOST_OUTPUT_BYTES = 200_000_000
 _TOKENS_BETWEEN_LOOKS_AT_THE_CLOCK, _FEWEST_ROWS, _MOST_ROWS = 5120, 10, 100
 
@@ -64,5 +67,13 @@ def run_chunks(model: Runner, encoder: Encoder, rows: Rows, size: int = _ROWS_AT
     for start in range(0, len(rows), size):
         encoded = encoder(rows.take(slice(start, start + size)))
         batches = list(encoded.by_length(SERVING_TOKENS))
-        outputs = np.concatenate([model(encoded.feed(batch)) for batch in batches])
+        feeds = _on_all_cores if rows.is_images and batches[1:] else map
+        outputs = np.concatenate([model(feed) for feed in feeds(encoded.feed, batches)])
         yield outputs[np.argsort(np.concatenate(batches))]
+
+
+def _on_all_cores(decode: Callable[[Any], Feed], batches: list[Any]) -> Iterator[Feed]:
+    """Many at a time and between the model's runs, since its threads and these would slow each other down."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for start in range(0, len(batches), _BATCHES_DECODED_AT_ONCE):
+            yield from list(pool.map(decode, batches[start : start + _BATCHES_DECODED_AT_ONCE]))

@@ -1,6 +1,7 @@
 """Images to the pixels that a model takes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from PIL import Image
 from paring.data.rows import IMAGE_KEY, Rows
 from paring.errors import InputError
 from paring.runtime.encoding import ArrayEncoder, ArrayInput, Encoded, image_length
+from paring.runtime.session import Feed
 
 PIXELS = "pixel_values"
 
@@ -26,16 +28,24 @@ class ImageInputs:
 
     def pixels(self, image: Image.Image) -> NDArray[np.float32]:
         """(3, height, width)."""
+        return self.scaled(self.cropped(image)[None])[0]
+
+    def cropped(self, image: Image.Image) -> NDArray[np.uint8]:
+        """(height, width, 3)."""
         if isinstance(self.resize, int):
             width, height = (int(self.resize * side / min(image.size)) for side in image.size)
         else:
             height, width = self.resize or image.size[::-1]
         top, left = (height - self.size[0]) // 2, (width - self.size[1]) // 2
         image = image.resize((width, height), self.resample).crop((left, top, left + self.size[1], top + self.size[0]))
-        pixels = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
+        return np.asarray(image)
+
+    def scaled(self, crops: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """(rows, height, width, 3) to (rows, 3, height, width)."""
+        pixels = crops.transpose(0, 3, 1, 2).astype(np.float32, order="C")
         pixels *= np.array(self.gain, np.float32)[:, None, None]
         pixels += np.array(self.shift, np.float32)[:, None, None]
-        return pixels[::-1] if self.reversed_channels else pixels
+        return np.ascontiguousarray(pixels[:, ::-1]) if self.reversed_channels else pixels
 
 
 class ImageEncoder:
@@ -51,7 +61,8 @@ class ImageEncoder:
                 raise InputError(f"The model takes images, or pixels shaped {(3, *self.inputs.size)}; got {shape}.")
             return encoded
         images = rows.inputs[IMAGE_KEY]
-        return Encoded(
-            np.full(len(rows), image_length(self.inputs.size)),
-            lambda chosen: {PIXELS: np.stack([self.inputs.pixels(picture.open()) for picture in images[chosen]])},
-        )
+
+        def feed(chosen: Any) -> Feed:
+            return {PIXELS: self.inputs.scaled(np.stack([self.inputs.cropped(it.open()) for it in images[chosen]]))}
+
+        return Encoded(np.full(len(rows), image_length(self.inputs.size)), feed)

@@ -2,21 +2,24 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paring.data.rows import Rows, read_rows
-from paring.errors import InputError, first_line
+from paring.data.rows import Rows, stream_rows, text_rows
+from paring.errors import InputError
 from paring.runtime.encoders import open_encoder, run_chunks, run_rows
 from paring.runtime.encoding import ArrayEncoder, TextEncoder
+from paring.runtime.folder import open_folder, reading
 from paring.runtime.generation import Prompt, Sampling, Writer
 from paring.runtime.images import ImageEncoder
-from paring.runtime.manifest import MODEL_FILE, read_manifest
+from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.prompts import PromptEncoder, single_texts
 from paring.runtime.sequences import SequenceEncoder
 from paring.runtime.session import Session
@@ -33,13 +36,11 @@ class Predictor:
     """Takes raw inputs: a text, texts, pairs of texts, images, a data frame, arrays, or a file as a `Path`."""
 
     def __init__(self, folder: Path, threads: int | None) -> None:
-        self.manifest = read_manifest(folder)
+        self.manifest = open_folder(folder)
         self.task = task_named(self.manifest.task)(tuple(self.manifest.classes), self.manifest.outputs)
-        try:
+        with reading(folder):
             self.encoder = open_encoder(folder, self.manifest.inputs)
             self.session = Session(folder / MODEL_FILE, threads)
-        except Exception as error:  # neither library's errors have a common base
-            raise InputError(f"{folder} is damaged: {first_line(error)}. Copy or make it again.") from error
         self._writer = Writer(folder, self.session, self.encoder) if isinstance(self.encoder, PromptEncoder) else None
         self._windows = (
             Windows(self.encoder) if isinstance(self.encoder, TextEncoder) and self.task.reads_places else None
@@ -47,31 +48,26 @@ class Predictor:
 
     def predict(self, inputs: Any, *, text_column: Columns = None) -> Any:
         """For each row its label, labels, score, embedding, entities, answer or continuation; or the tensors."""
-        if isinstance(self.encoder, TableEncoder):
-            return self.task.predict(self.outputs(inputs))
-        rows = self._rows(inputs, text_column)
-        return self._task_for(rows).predict(np.concatenate(list(self._answers(rows))))
+        task, parts = self._read(inputs, text_column)
+        return task.predict(np.concatenate([it for rows in parts for it in self._answers(rows)]))
 
     def outputs(self, inputs: Any, *, text_column: Columns = None) -> Any:
         """The model's own output for each row: logits, or the embedding. A language model's are for the next token.
 
         Outputs for each token are padded to the longest row.
         """
-        if isinstance(self.encoder, TableEncoder):
-            return np.concatenate(list(map(self.session, self.encoder.feeds(inputs))))
-        rows = self._rows(inputs, text_column)
+        task, parts = self._read(inputs, text_column)
         if writer := self._writer:
-            return np.stack([writer.read(writer.tokens(text)) for text in single_texts(rows)])
+            return np.stack([writer.read(writer.tokens(text)) for rows in parts for text in single_texts(rows)])
         if self._windows:
-            return self.task.as_given(self.session(self.encoder(rows).feed(np.arange(len(rows)))))
-        return self._task_for(rows).as_given(run_rows(self.session, self.encoder, rows))
+            rows = text_rows(*map(np.concatenate, zip(*(it.inputs.values() for it in parts), strict=True)))
+            return task.as_given(self.session(self.encoder(rows).feed(np.arange(len(rows)))))
+        return task.as_given(np.concatenate([it for rows in parts for it in self._answers(rows)]))
 
     def columns(self, inputs: Any, *, text_column: Columns = None) -> Iterator[dict[str, NDArray[Any]]]:
         """Results as named columns, a few thousand rows at a time."""
-        if isinstance(self.encoder, TableEncoder):
-            return map(self.task.columns, map(self.session, self.encoder.feeds(inputs)))
-        rows = self._rows(inputs, text_column)
-        return map(self._task_for(rows).columns, self._answers(rows))
+        task, parts = self._read(inputs, text_column)
+        return (task.columns(it) for rows in _read_ahead(parts) for it in self._answers(rows))
 
     @overload
     def generate(self, prompt: Prompt, *, stream: Literal[False] = False, **sampling: Any) -> str: ...
@@ -95,6 +91,8 @@ class Predictor:
         return pieces if stream else "".join(pieces)
 
     def _answers(self, rows: Rows) -> Iterator[NDArray[Any]]:
+        if isinstance(self.encoder, TableEncoder):
+            return iter([self.session(rows.inputs)])
         if isinstance(encoder := self.encoder, SequenceEncoder):
             return (encoder.answers(self.session, some, Sampling.max_new_tokens) for some in _in_chunks(rows))
         if self._writer:
@@ -111,11 +109,14 @@ class Predictor:
         outputs = self.session.all_outputs(self.encoder(rows.take(slice(1))).feed([0]))
         return replace(self.task, outputs=replace(self.task.outputs, shapes=tuple(it.shape[1:] for it in outputs)))
 
-    def _rows(self, inputs: Any, text_column: Columns) -> Rows:
+    def _read(self, inputs: Any, text_column: Columns) -> tuple[Task, Iterator[Rows]]:
+        """The rows, of which a file's come in parts, and the task for them."""
+        if isinstance(self.encoder, TableEncoder):
+            return self.task, map(Rows, self.encoder.feeds(inputs))
         images = isinstance(self.encoder, ImageEncoder)
         if isinstance(inputs, dict) and all(isinstance(value, str) for value in inputs.values()):
             inputs = {name: [value] for name, value in inputs.items()}
-        rows = read_rows(
+        parts = stream_rows(
             [inputs] if isinstance(inputs, str) and not images else inputs,
             text_column=text_column,
             usual_columns=self.manifest.text_columns or self.task.usual_columns,
@@ -123,9 +124,18 @@ class Predictor:
             images=images,
             arrays=len(self.encoder.inputs) if isinstance(self.encoder, ArrayEncoder) else 1,
         )
-        if not len(rows):
+        if not len(first := next(parts)):
             raise InputError("There is nothing to predict: the inputs have no rows.")
-        return rows
+        return self._task_for(first), chain([first], parts)
+
+
+def _read_ahead(parts: Iterator[Rows]) -> Iterator[Rows]:
+    """The next part is read while the model answers this one."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, parts, None)
+        while (rows := coming.result()) is not None:
+            coming = reader.submit(next, parts, None)
+            yield rows
 
 
 def _in_chunks(rows: Rows) -> Iterator[Rows]:

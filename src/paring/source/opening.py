@@ -5,6 +5,7 @@ import importlib
 import os
 import re
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,18 @@ import transformers
 from tokenizers import normalizers
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import cached_file
 
 from paring.errors import InputError, first_line
 from paring.graph.network import Network, Whole
 from paring.runtime.encoding import TextInputs
-from paring.runtime.manifest import MANIFEST_FILE, Kind, Origin, read_manifest
+from paring.runtime.folder import is_inside, open_folder, reading
+from paring.runtime.manifest import MANIFEST_FILE, Kind, Origin
 from paring.runtime.prompts import PromptInputs
 from paring.runtime.tables import TableEncoder, TableInputs
 from paring.source.decoder import Decoder, EncoderDecoder
-from paring.source.reopen import LOADERS, load_network
-from paring.source.sentence import Fetch, read_embedder, read_json
+from paring.source.hub import PROCESSOR_FILE, TOKENIZER_FILES, file_in, model_folder
+from paring.source.reopen import LOADERS, load_network, read_config
+from paring.source.sentence import read_embedder, read_json
 from paring.source.source import Source
 from paring.source.table import read_shape
 from paring.tasks import Sequences
@@ -96,69 +98,59 @@ def _from_module(model: nn.Module, task: str | None) -> Source:
             model,
             Origin("a Paring network" if isinstance(model, Network) else type(model).__name__, "module"),
         )
-    name = model.name_or_path
-    fetch: Fetch = _fetcher(name) if name else lambda _: None
-    tokenizer, processor = _preprocessors(name, fetch)
+    name, folder = model.name_or_path, None
+    with suppress(InputError):  # where it came from may be gone, and the user may have given a tokenizer
+        folder = model_folder(name, embeds=task == "embedding", weights=False) if name else None
+    tokenizer, processor = _preprocessors(folder)
     if not hasattr(transformers, type(model).__name__):  # the user's own class, which a config can't rebuild
         origin = Origin(type(model).__name__, "module")
         return Source(model, origin, tokenizer=tokenizer, config=model.config, image_processor=processor)
-    kind = _kind(type(model).__name__, type(model).__name__, fetch, task)
+    kind = _kind(type(model).__name__, type(model).__name__, folder, task)
     model = model.base_model if kind == "embedder" else model
-    return _describe(model, name or type(model).__name__, kind, fetch, tokenizer, processor)
+    return _describe(model, name or type(model).__name__, kind, folder, tokenizer, processor)
 
 
 def _from_hub(name: str, task: str | None, head: Kind | None = None, classes: tuple[str, ...] = ()) -> Source:
-    fetch = _fetcher(name)
+    folder = model_folder(name, embeds=task == "embedding")
     try:
-        config = transformers.AutoConfig.from_pretrained(name, **_NO_CODE)
+        config = read_config(folder)
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"The model {name!r} can't be found or opened: {first_line(error).rstrip('.')}. Give a Hugging Face "
-            "name or folder, an output folder, or package.module:function."
-        ) from error
+        raise InputError(f"The model {name!r} can't be opened: {first_line(error)}") from error
     architecture = (config.architectures or ["model without a head"])[0]
-    kind = head or _kind(name, architecture, fetch, task)
+    kind = head or _kind(name, architecture, folder, task)
     if classes and not architecture.endswith("Classification"):
         config.num_labels = len(classes)
     embeds = kind == "embedder"
     try:
         model, loading = getattr(transformers, LOADERS[kind]).from_pretrained(
-            name, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **_NO_CODE
+            folder, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **_NO_CODE
         )
-        tokenizer, processor = _preprocessors(name, fetch)
+        tokenizer, processor = _preprocessors(folder)
     except Exception as error:  # its readers' errors have no common base
         raise InputError(f"The model {name!r} can't be loaded from safetensors: {first_line(error)}") from error
     if missing := sorted(
         key for key in loading["missing_keys"] if not (head or (embeds and key.startswith("pooler.")))
     ):
         raise InputError(f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Train it first.")
-    return _describe(model, name, kind, fetch, tokenizer, processor)
+    return _describe(model, name, kind, folder, tokenizer, processor)
 
 
-def _fetcher(name: str) -> Fetch:
-    def fetch(file: str) -> Path | None:
-        path = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-        return Path(path) if path else None
-
-    return fetch
-
-
-def _preprocessors(name: str, fetch: Fetch) -> tuple[Any, Any]:
+def _preprocessors(folder: Path | None) -> tuple[Any, Any]:
     """The model's tokenizer and its image processor. It has one of them, if any."""
-    if fetch("preprocessor_config.json"):
-        return None, transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **_NO_CODE)
+    if file_in(folder, PROCESSOR_FILE):
+        return None, transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", **_NO_CODE)
     # Without any of these files, transformers makes up an empty tokenizer.
-    if any(map(fetch, ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model"))):
-        return transformers.AutoTokenizer.from_pretrained(name, **_NO_CODE), None
+    if any(file_in(folder, name) for name in TOKENIZER_FILES):
+        return transformers.AutoTokenizer.from_pretrained(folder, **_NO_CODE), None
     return None, None
 
 
-def _kind(name: str, architecture: str, fetch: Fetch, task: str | None) -> Kind:
+def _kind(name: str, architecture: str, folder: Path | None, task: str | None) -> Kind:
     if "ForImageClassification" in architecture:
         return "image-classifier"
     if task != "embedding" and (head := architecture.rpartition("For")[2]) in _HEADS:
         return _HEADS[head]
-    if task == "embedding" or (task is None and fetch("modules.json")):
+    if task == "embedding" or (task is None and file_in(folder, "modules.json")):
         return "embedder"
     if architecture.endswith(("ForCausalLM", "LMHeadModel")):
         return "language-model"
@@ -171,19 +163,18 @@ def _kind(name: str, architecture: str, fetch: Fetch, task: str | None) -> Kind:
     )
 
 
-def _describe(model: Any, name: str, kind: Kind, fetch: Fetch, tokenizer: Any, processor: Any) -> Source:
+def _describe(model: Any, name: str, kind: Kind, folder: Path | None, tokenizer: Any, processor: Any) -> Source:
     config = model.config
     # A folder's path would tell those who get the output about this machine.
     name = Path(name).resolve().name if Path(name).is_dir() else name
-    cached = fetch("config.json")
-    revision = cached.parent.name if cached and cached.parent.parent.name == "snapshots" else None
+    revision = folder.name if folder and folder.parent.name == "snapshots" else None
     if kind == "language-model":
         return Source(Decoder(model), Origin(name, kind, revision), "generation", (), tokenizer, config)
     if kind == "encoder-decoder":
         return Source(EncoderDecoder(model), Origin(name, kind, revision), Sequences.name, (), tokenizer, config)
     if kind == "embedder":
-        embedder = read_embedder(model, fetch)
-        settings = read_json(fetch, "sentence_bert_config.json")
+        embedder = read_embedder(model, folder)
+        settings = read_json(folder, "sentence_bert_config.json")
         if settings.get("do_lower_case") and tokenizer is not None:
             steps = [normalizers.Lowercase(), tokenizer.backend_tokenizer.normalizer]
             tokenizer.backend_tokenizer.normalizer = normalizers.Sequence([step for step in steps if step])
@@ -198,14 +189,24 @@ def _describe(model: Any, name: str, kind: Kind, fetch: Fetch, tokenizer: Any, p
     return Source(model, Origin(name, kind, revision), task, classes, tokenizer, config, processor)
 
 
+def _check_tokenizer_stays_in(folder: Path) -> None:
+    """transformers reads whatever files its settings name."""
+    for key, value in read_json(folder, "tokenizer_config.json").items():
+        for name in (value if isinstance(value, list) else [value]) if key.endswith(("_file", "_files")) else ():
+            if any(it.is_file() and not is_inside(it, folder) for it in (Path(str(name)), folder / str(name))):
+                raise InputError(f"The tokenizer of {folder} names a file outside its folder. Remove its {key!r}.")
+
+
 def _from_output(folder: Path) -> Source:
-    manifest = read_manifest(folder)
+    manifest = open_folder(folder)
     network = load_network(folder)
     if isinstance(manifest.inputs, TableInputs):
         shape, table = read_shape(folder), TableEncoder(manifest.inputs)
         return Source(network, manifest.source, manifest.task, tuple(manifest.classes), config=shape, table=table)
-    config = transformers.AutoConfig.from_pretrained(folder, **_NO_CODE) if "config.json" in manifest.files else None
-    tokenizer, processor = _preprocessors(str(folder), _fetcher(str(folder)))
+    with reading(folder):
+        _check_tokenizer_stays_in(folder)
+        config = read_config(folder) if "config.json" in manifest.files else None
+        tokenizer, processor = _preprocessors(folder)
     source = Source(network, manifest.source, manifest.task, tuple(manifest.classes), tokenizer, config, processor)
     if isinstance(manifest.inputs, PromptInputs):
         return replace(source, prompts=manifest.inputs)

@@ -3,6 +3,7 @@
 import copy
 import os
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -13,7 +14,8 @@ from paring.errors import InputError, first_line
 from paring.graph.capture import recapture
 from paring.graph.network import Network, for_the_user
 from paring.runtime.encoders import open_encoder
-from paring.runtime.manifest import WEIGHTS_FILE, Manifest, read_manifest
+from paring.runtime.folder import open_folder, reading
+from paring.runtime.manifest import WEIGHTS_FILE, Manifest
 from paring.source.attention import AttentionStudent
 from paring.source.decoder import Decoder, EncoderDecoder
 from paring.source.edits import put_together
@@ -42,11 +44,12 @@ def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) 
 
 
 def load_network(folder: Path, module: nn.Module | None = None) -> Network:
-    manifest = read_manifest(folder)
+    manifest = open_folder(folder)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        skeleton = _skeleton(folder, manifest) if module is None else copy.deepcopy(module)
-        example = made_up_batch(open_encoder(folder, manifest.inputs))
+        with reading(folder):
+            skeleton = _skeleton(folder, manifest) if module is None else copy.deepcopy(module)
+            example = made_up_batch(open_encoder(folder, manifest.inputs))
         network = recapture(skeleton.float().eval().cpu(), example, list(manifest.edits.units), manifest.outputs)
     if NETWORK_FILE in manifest.files:  # a table's network as it was trained, with no edits
         return network.eval()
@@ -59,6 +62,12 @@ def load_network(folder: Path, module: nn.Module | None = None) -> Network:
     return network.eval()
 
 
+def read_config(folder: Path) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config._attn_implementation = None  # the file could name a kernel on the hub, which would be fetched and run
+    return config
+
+
 def _skeleton(folder: Path, manifest: Manifest) -> nn.Module:
     if manifest.source.design:
         return AttentionStudent(manifest.source.design)
@@ -66,7 +75,7 @@ def _skeleton(folder: Path, manifest: Manifest) -> nn.Module:
         raise InputError(f"{folder} was made from your own module. Open it with paring.load_torch(folder, module).")
     if manifest.source.kind == "table":
         return read_network(folder, trained=NETWORK_FILE in manifest.files)
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = read_config(folder)
     model = getattr(transformers, LOADERS[manifest.source.kind]).from_config(config, trust_remote_code=False)
     if manifest.source.pooling:
         return Embedder(model, manifest.source.pooling)

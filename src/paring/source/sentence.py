@@ -1,7 +1,6 @@
 """A sentence-transformers model: an encoder, with the pooling and normalisation that its files name."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,8 @@ from torch import Tensor, nn
 
 from paring.errors import InputError
 from paring.runtime.manifest import Dense, Pooling
+from paring.source.hub import file_in
 
-Fetch = Callable[[str], Path | None]  # a file of the model by its relative path, if it has one
 MEAN_POOLING = Pooling(["mean"], [], normalize=False)
 
 _MODES = {
@@ -48,22 +47,22 @@ def _pool(mode: str, tokens: Tensor, mask: Tensor) -> Tensor:
     return ((mask / (count if mode == "mean" else count.sqrt()))[:, None] @ tokens)[:, 0]
 
 
-def read_json(fetch: Fetch, name: str) -> Any:
-    path = fetch(name)
+def read_json(folder: Path | None, name: str) -> Any:
+    path = file_in(folder, name)
     return json.loads(path.read_bytes()) if path else {}
 
 
-def read_embedder(encoder: nn.Module, fetch: Fetch) -> Embedder:
+def read_embedder(encoder: nn.Module, folder: Path | None) -> Embedder:
     """The encoder with the steps in `modules.json`; with mean pooling if there is no such file."""
     modes, dense, weights, normalize = MEAN_POOLING.modes, [], [], False
-    for step in read_json(fetch, "modules.json"):
+    for step in read_json(folder, "modules.json"):
         kind = step["type"].rpartition(".")[2]
         if kind == "Pooling":
-            modes = _modes(read_json(fetch, f"{step['path']}/config.json"))
+            modes = _modes(read_json(folder, f"{step['path']}/config.json"))
         elif kind == "Dense" and not normalize:
-            config = read_json(fetch, f"{step['path']}/config.json")
+            config = read_json(folder, f"{step['path']}/config.json")
             activation = config["activation_function"].rpartition(".")[2]
-            stored = fetch(f"{step['path']}/model.safetensors")
+            stored = file_in(folder, f"{step['path']}/model.safetensors")
             if activation not in ("Tanh", "Identity") or stored is None:
                 raise InputError(f"The model's {step['path']} needs safetensors weights, and tanh or no activation.")
             dense.append(Dense(config["in_features"], config["out_features"], activation == "Tanh"))

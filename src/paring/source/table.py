@@ -9,7 +9,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from paring.errors import InputError, first_line
+from paring.runtime.folder import reading
 
 CONFIG_FILE = "config.json"
 NETWORK_FILE = "network.safetensors"  # as it was trained; a compressed network has its own file instead
@@ -65,19 +65,15 @@ def _layers(widths: list[int]) -> nn.Sequential:
 
 
 def read_shape(folder: Path) -> Shape:
-    try:
+    with reading(folder):
         return TypeAdapter(Shape).validate_json((folder / CONFIG_FILE).read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{folder} is damaged: {first_line(error)}. Copy or make it again.") from error
 
 
 def read_network(folder: Path, *, trained: bool) -> TableNetwork:
     """With its `trained` weights, or as a skeleton."""
     with torch.random.fork_rng(devices=[]):
         network = TableNetwork(read_shape(folder))
-    try:
-        if trained:
+    if trained:
+        with reading(folder):
             network.load_state_dict(safetensors.torch.load_file(folder / NETWORK_FILE))
-    except (RuntimeError, OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"The weights in {folder} are damaged: {first_line(error)}") from error
     return network.eval()

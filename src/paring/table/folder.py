@@ -13,8 +13,8 @@ from paring.report import tables, wording
 from paring.report.measurements import Measured, describe_machine
 from paring.report.tables import TableReport
 from paring.report.templates import render
-from paring.runtime.folder import check_destination, publish
-from paring.runtime.manifest import MODEL_FILE, Edits, Manifest, Origin, read_manifest
+from paring.runtime.folder import open_folder, publish
+from paring.runtime.manifest import MODEL_FILE, Edits, Manifest, Origin
 from paring.runtime.session import Session, file_megabytes
 from paring.runtime.tables import FEATURES, TableEncoder, TableInputs
 from paring.runtime.timing import time_serving
@@ -30,7 +30,6 @@ _TIMED_ROWS = 512
 
 def write_folder(fitted: Fitted, destination: Path) -> TableReport:
     """Returns the report, with the size and speed of the file."""
-    check_destination(destination)
     model, task = fitted.model, fitted.report.task
     with tempfile.TemporaryDirectory(prefix="paring-") as scratch:
         folder = Path(scratch) / "output"
@@ -65,7 +64,7 @@ def _measure(file: Path, inputs: TableInputs) -> Measured:
 
 
 def read_encoder(folder: Path) -> Fitted:
-    manifest = read_manifest(folder)
+    manifest = open_folder(folder)
     if (
         manifest.task != "embedding"
         or not isinstance(manifest.inputs, TableInputs)

@@ -1,5 +1,6 @@
 """The teacher's answers, kept so that it needn't be asked twice."""
 
+import shutil
 import tempfile
 from dataclasses import dataclass, field
 
@@ -32,6 +33,7 @@ class LessonCache:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the cache)
         self._places: list[tuple[int, int]] = []
         self._end = 0
+        self._room = min(DISK_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)  # the exports need the rest
 
     def __len__(self) -> int:
         return len(self._held) + len(self._places)
@@ -45,7 +47,7 @@ class LessonCache:
             self._held.append(blob)
             self._held_bytes += len(blob)
             return
-        start = self._end if self._end + len(blob) <= DISK_BYTES else 0
+        start = self._end if self._end + len(blob) <= self._room else 0
         self._end = start + len(blob)
         self._places = [place for place in self._places if place[1] <= start or place[0] >= self._end]
         self._places.append((start, self._end))

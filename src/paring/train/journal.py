@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from paring.errors import InputError
 from paring.graph.capture import Batch
 from paring.graph.network import Network
+from paring.runtime.folder import alone_in
 from paring.runtime.manifest import Edits
 from paring.source.edits import put_together, take_apart
 from paring.train.loop import Period, Progress
@@ -39,13 +39,8 @@ class Journal:
         if self._folder is None:
             yield
             return
-        self._folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self._folder / f"{_PREFIX}lock").acquire(timeout=0)
-        except Timeout:
-            raise InputError(f"Another run is using {self._folder}. Wait for it, or name another output.") from None
-        try:
-            with lock:
+        with alone_in(self._folder, self._folder.resolve() / f"{_PREFIX}lock"):
+            try:
                 self._state["identity"] = identity()
                 with suppress(OSError, ValueError, KeyError):
                     stored = json.loads((self._folder / _STATE).read_bytes())
@@ -53,9 +48,9 @@ class Journal:
                         self._state, self.spent = stored, stored["spent"]
                 self._started = started - self.spent
                 yield
-        finally:
-            if not (self._folder / _STATE).exists():
-                self.discard()
+            finally:
+                if not (self._folder / _STATE).exists():
+                    self.discard()
 
     def start_from(self, original: Network, example: Batch) -> None:
         """Every network that is kept descends from this one."""

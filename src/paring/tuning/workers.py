@@ -134,7 +134,7 @@ def ray_workers(objective: Objective, address: str, gpus: float) -> Iterator[tup
     try:
         import ray
     except ImportError as error:
-        raise InputError('--ray needs Ray. In the checkout, run: pip install ".[ray]"') from error
+        raise InputError('--ray needs Ray. Run: pip install "ray>=2.50"') from error
     with ExitStack() as stack:
         if not ray.is_initialized():
             try:

@@ -1,0 +1,58 @@
+"""What earlier releases wrote must open in this one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import paring
+from paring.data.rows import text_rows
+from paring.runtime import manifest
+from paring.train.devices import to_batch
+from paring.tuning import store
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+@pytest.fixture(params=sorted(path.name for path in STORED.iterdir()))
+def stored(request):
+    return STORED / request.param, json.loads((STORED / request.param / "answers.json").read_text())
+
+
+def test_the_present_formats_are_among_them():
+    assert (STORED / f"format-{max(manifest.FORMAT_VERSION, store.FORMAT_VERSION)}").is_dir()
+
+
+@pytest.mark.parametrize("name", ["classifier", "language", "encoder", "table"])
+def test_a_stored_model_answers_as_it_did(stored, name):
+    folder, answers = stored
+    outputs = paring.load(folder / name).outputs(answers[name]["inputs"])
+    np.testing.assert_allclose(outputs[:, :8], answers[name]["outputs"], atol=0.02)
+
+
+@pytest.mark.parametrize("name", ["classifier", "language"])
+def test_a_stored_model_opens_in_torch(stored, name):
+    folder, answers = stored
+    feed = paring.load(folder / name).encoder(text_rows(answers[name]["inputs"])).feed([0])
+    with torch.no_grad():
+        logits = paring.load_torch(folder / name)(**to_batch(feed))
+    np.testing.assert_allclose(logits.reshape(-1, logits.shape[-1])[-1, :8], answers[name]["outputs"][0], atol=0.03)
+
+
+def test_a_stored_encoder_can_be_trained_on(stored):
+    folder, answers = stored
+    encoder, rows = paring.ScarfEncoder.load(folder / "encoder"), pd.DataFrame(answers["encoder"]["inputs"])
+    np.testing.assert_allclose(encoder.transform(rows)[:, :8], answers["encoder"]["outputs"], atol=1e-4)
+    assert list(paring.ScarfClassifier(encoder=encoder, blend=False).fit(rows, [0, 1, 0]).predict(rows)) == [0, 1, 0]
+
+
+def test_a_stored_study_goes_on(stored, tmp_path):
+    folder, answers = stored
+    copy = shutil.copytree(folder / "study", tmp_path / "study")
+    result = paring.tune(lambda trial: trial.suggest_float("x", -1, 1) ** 2, 8, min_gain=0, output=copy)
+    trials = [[trial.params["x"], trial.value] for trial in result.study.trials]
+    assert (trials[:6], len(trials)) == (answers["study"], 8)
