@@ -81,16 +81,20 @@ def adult() -> dict[str, dict[str, float]]:
     return results
 
 
-def million() -> dict[str, dict[str, float]]:
-    """A made-up CSV file: 40 columns of numbers, 10 of categories, and a label in every row."""
+def made_up_rows(count: int) -> str:
+    """A query for 40 columns of numbers, 10 of categories, and a label in every row."""
     numbers = ", ".join(f"round(random() * 100, 2) AS n{number}" for number in range(40))
     categories = ", ".join(f"'v' || floor(random() * 8)::INT AS c{number}" for number in range(10))
     label = (
         "CASE WHEN n0 * n1 / 50 + n2 + 30 * (c0 = 'v1')::INT + 40 * random() > 120 THEN 'yes' ELSE 'no' END AS label"
     )
+    return f"SELECT *, {label} FROM (SELECT {numbers}, {categories} FROM range({count}))"
+
+
+def million() -> dict[str, dict[str, float]]:
     with tempfile.TemporaryDirectory() as scratch:
         file, output = Path(scratch) / "million.csv", Path(scratch) / "out"
-        duckdb.sql(f"SELECT *, {label} FROM (SELECT {numbers}, {categories} FROM range(1000000))").write_csv(str(file))
+        duckdb.sql(made_up_rows(1_000_000)).write_csv(str(file))
         return {
             "Fit a million labelled rows of 50 columns": _command(
                 "table", "fit", file, "--target", "label", "-o", output

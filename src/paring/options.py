@@ -88,6 +88,10 @@ class BudgetOptions(Options):
         names = ("parameters", "size", "memory", "latency", "speedup")
         return {name: value for name in names if (value := getattr(self, name, None)) is not None}
 
+    def excess(self, name: str, value: float) -> float:
+        """How many times over that budget a model with this value is."""
+        return self.limits[name] / value if name == "speedup" else value / self.limits[name]
+
 
 @dataclass(frozen=True, kw_only=True)
 class CompressOptions(BudgetOptions):

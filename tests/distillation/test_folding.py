@@ -5,6 +5,7 @@ import torch
 from paring.distillation.folding import fold_entries
 from paring.distillation.width import narrow
 from paring.graph.stack import Stack
+from paring.plan.pricing import count_weights
 
 
 def batches(count=6):
@@ -43,6 +44,12 @@ def original():
         model.bert.embeddings.word_embeddings.weight *= torch.linspace(0.3, 3, len(models.VOCABULARY))[:, None]
         model.bert.embeddings.word_embeddings.weight[2] = 3 * model.bert.embeddings.position_embeddings.weight[0]
     return models.captured(model)
+
+
+@pytest.mark.parametrize("tables", [False, True])
+def test_the_weights_that_a_budget_counts_are_the_same_after_folding(original, tables):
+    network = narrowed(original, 64)
+    assert count_weights(folded(network), tables) == count_weights(network, tables) - len(network.find(Stack)) * 64
 
 
 def test_folding_narrows_every_entry_and_keeps_the_stream_even_for_unseen_words(original, tmp_path):

@@ -12,6 +12,7 @@ from paring.graph.capture import Batch
 from paring.graph.layers import Convolution
 from paring.graph.network import Network
 from paring.graph.stack import Packing, Sublayer
+from paring.train import regression
 from paring.train.devices import mixed_precision
 
 
@@ -68,26 +69,17 @@ class Statistics:
     """Moments while they are being gathered."""
 
     def __init__(self, first: Tensor, units: int) -> None:
-        # Moments are taken about the first batch's mean, where low precision does no harm.
-        self._origin = first.float().mean(0)
-        self._sum = torch.zeros_like(self._origin)
-        self._products = self._origin.new_zeros(len(self._origin), len(self._origin))
-        self.tokens = 0
-        self.effect = self._origin.new_zeros(units)
+        self._sums = regression.Moments(first, 0)
+        self.effect = self._sums.origin.new_zeros(units)
 
     def add(self, values: Tensor) -> Tensor:
         """Count these (tokens, inner) values, and return them roughly centred."""
-        centred = values.float() - self._origin
         with mixed_precision(values.device):
-            self._products += centred.T @ centred
-        self._sum += centred.sum(0)
-        self.tokens += len(values)
-        return centred
+            self._sums.add(values, values[:, :0].float())
+        return values - self._sums.origin
 
     def moments(self) -> Moments:
-        shift = self._sum / self.tokens
-        covariance = self._products / self.tokens - torch.outer(shift, shift)
-        return Moments(self._origin + shift, covariance, self.effect, self.tokens)
+        return Moments(*self._sums.finish()[:2], self.effect, round(self._sums.count))
 
 
 def random_direction(outputs: Tensor, generator: torch.Generator) -> Tensor:

@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from paring.export.portable import in_standard_operators
 
-RUNTIME_DOMAIN = "com.microsoft"
+RUNTIME_DOMAIN, TREES_DOMAIN = "com.microsoft", "ai.onnx.ml"
 OPSETS = {"": 21, RUNTIME_DOMAIN: 1}
+_ALL_OPSETS = OPSETS | {TREES_DOMAIN: 3}
 
 
 class Builder:
@@ -20,6 +21,19 @@ class Builder:
         self._prefix = prefix
         self._before = before
         self._count = 0
+
+    @classmethod
+    def reading(cls, *inputs: ir.Value) -> "Builder":
+        """For a graph of its own, which `model` finishes."""
+        return cls(ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSETS[""]}, name="paring"), "paring")
+
+    def model(self, *outputs: ir.Value) -> ir.Model:
+        """Outputs that have no type are floats."""
+        for output in outputs:
+            output.dtype = output.dtype or ir.DataType.FLOAT
+        self._graph.outputs.extend(outputs)
+        self._graph.opset_imports.update({node.domain: _ALL_OPSETS[node.domain] for node in self._graph})
+        return ir.Model(self._graph, ir_version=10, producer_name="paring")
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
         if self.portable and (attributes.pop("domain", None) or kind == "QLinearConv"):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from paring.export.builder import OPSETS, RUNTIME_DOMAIN, Builder
+from paring.export.builder import RUNTIME_DOMAIN, Builder
 from paring.hardware.table import KINDS, Kind, LatencyTable, Timing, Work
 from paring.options import Options
 from paring.report.measurements import describe_machine
@@ -55,8 +55,7 @@ def _chain(work: Work) -> tuple[ir.Model, Feed]:
     width, side, reach = int(work.outputs), math.isqrt(work.places), math.isqrt(work.taps)
     shape = [1, work.places, width] if work.kind == "matrix" else [1, width, side, side]
     values = ir.val("values", ir.DataType.FLOAT, shape)
-    graph = ir.Graph([values], [], nodes=[], opset_imports=OPSETS, name="kernel")
-    build, generator = Builder(graph, "kernel"), np.random.default_rng(0)
+    build, generator = Builder.reading(values), np.random.default_rng(0)
     window = {"pads": [reach // 2] * 4, "group": width // int(work.inputs)}
     for _ in range(_COPIES):
         sizes = (width, width) if work.kind == "matrix" else (width, int(work.inputs), reach, reach)
@@ -75,5 +74,4 @@ def _chain(work: Work) -> tuple[ir.Model, Feed]:
             codes = values if values.producer() else build.op("QuantizeLinear", values, _SCALE, _ZERO)
             values = build.op("QLinearConv", codes, _SCALE, _ZERO, steps, _SCALE, np.int8(0), _SCALE, _ZERO, **window)
     values.dtype = ir.DataType.UINT8 if work.integer and work.kind != "matrix" else ir.DataType.FLOAT
-    graph.outputs.append(values)
-    return ir.Model(graph, ir_version=10), {"values": generator.random(shape, np.float32)}
+    return build.model(values), {"values": generator.random(shape, np.float32)}

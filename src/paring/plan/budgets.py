@@ -31,6 +31,13 @@ _SIZE_MARGIN = 0.004  # training can still change how a file is packed
 _REACHED_AT = 0.5  # of the way through the cutting; training is quicker once the student is small
 _REMEASURED_AT = 0.85  # of the cost when it was last measured
 _SMALLEST_CUT = 0.99
+WORDS: dict[str, Callable[[float], str]] = {
+    "parameters": "has {:,.0f}".format,
+    "size": "is {:.6g} MB".format,
+    "memory": "takes {:.3g} MB".format,
+    "latency": "takes {:.3g} ms".format,
+    "speedup": "gives {:.2f}x".format,
+}
 
 
 @dataclass(frozen=True)
@@ -72,22 +79,20 @@ def budgets_of(
             Budget(f"--keep {share:g}", share * weights, layers, lambda it: f"keeps {it / weights:.3g}", binding=False)
         )
     if goal := options.limits.get("parameters"):
-        found.append(Budget(f"--parameters {goal}", goal, whole, lambda it: f"has {it:,.0f}"))
+        found.append(Budget(f"--parameters {goal}", goal, whole, WORDS["parameters"]))
     if size := options.size:
         found.append(
-            Budget(
-                f"--size {size:g}", size, whole, "is {:.3g} MB".format, lambda _, it: file_megabytes(it), _SIZE_MARGIN
-            )
+            Budget(f"--size {size:g}", size, whole, WORDS["size"], lambda _, it: file_megabytes(it), _SIZE_MARGIN)
         )
     if most := options.memory:
-        found.append(Budget(f"--memory {most:g}", most, whole, "takes {:.3g} MB".format, memory, _NOISE))
+        found.append(Budget(f"--memory {most:g}", most, whole, WORDS["memory"], memory, _NOISE))
     if most := options.latency:
         measure = partial(milliseconds, relative=False)
-        found.append(Budget(f"--latency {most:g}", most, latency, "takes {:.3g} ms".format, measure, _NOISE))
+        found.append(Budget(f"--latency {most:g}", most, latency, WORDS["latency"], measure, _NOISE))
     if times := options.speedup:
         measure = partial(milliseconds, relative=True)
         found.append(
-            Budget(f"--speedup {times:g}", 1 / times, latency, lambda it: f"gives {1 / it:.2f}x", measure, _NOISE)
+            Budget(f"--speedup {times:g}", 1 / times, latency, lambda it: WORDS["speedup"](1 / it), measure, _NOISE)
         )
     return found
 

@@ -5,9 +5,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
-import numpy as np
 from pydantic import TypeAdapter
 
 from paring.distillation.budget import cost_of
@@ -20,6 +18,7 @@ from paring.plan.checking import Candidate
 from paring.plan.finishing import Finisher
 from paring.plan.forecast import outlook_for, why_not_pruned
 from paring.plan.formats import WIDE_GROUPS
+from paring.plan.job import sample_batches
 from paring.plan.ladder import AIMS_WITH_LABELS, AIMS_WITHOUT_LABELS, Ladder, Rung
 from paring.plan.outlook import FEWEST_BATCHES, Outlook
 from paring.plan.pricing import Latency, count_weights, weight_prices
@@ -29,13 +28,11 @@ from paring.plan.steering import Steering
 from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.recipe import INT8, Recipe
 from paring.train.journal import Journal
-from paring.train.lessons import Lessons, shuffled_batches
+from paring.train.lessons import Lessons
 from paring.train.loop import Period
 from paring.train.rates import thawed
 from paring.train.teacher import Teacher
 
-_SAMPLE_ROWS = 256
-_SAMPLE_BATCHES = 6
 # Shares of the time.
 _STEERING_SHARE = 0.005  # for one pass of the teacher over the steering rows
 _SEARCH_SHARE = 0.05
@@ -54,9 +51,7 @@ class Workshop:
         self._float, job = run.original.network.to(run.device), run.job
         self.notes: list[str] = []
         self._prices: dict[bool, Latency] = {}
-        generator = np.random.default_rng(options.seed)
-        rows = job.train.take(generator.permutation(len(job.train))[:_SAMPLE_ROWS])
-        self._sample = list(islice(shuffled_batches(rows, job.encoder, generator, run.device), _SAMPLE_BATCHES))
+        self._sample = sample_batches(job, run.device)
         self._teacher = Teacher(self._float, job.task, self._sample)
         self._steering = Steering(job, self._teacher, max(_LEAST_STEERING_SECONDS, options.seconds * _STEERING_SHARE))
         self._finisher = Finisher(run, self._sample, self._steering)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from paring.hardware.memory import megabytes_in_memory
 from paring.options import CompressOptions
+from paring.plan.budgets import WORDS
 from paring.plan.checking import Candidate, Checker
 from paring.plan.job import Job
 from paring.plan.pricing import typical_feed
 
 _LEAST_SPEEDUP, _SLOWER = 1.05, 0.95  # between them, a difference could be noise
-_WORDS = {"speedup": "gives {:.2f}x", "latency": "takes {:.3g} ms", "size": "is {:.6g} MB", "memory": "takes {:.3g} MB"}
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class Chooser:
 
     def shortfall(self, candidate: Candidate) -> float:
         """How many times over the farthest budget it is."""
-        return max(map(self._over, *zip(*self._values(candidate).items(), strict=True)))
+        return max(self.options.excess(*it) for it in self._values(candidate).items())
 
     def unmet(self, chosen: Candidate, candidates: list[Candidate]) -> str | None:
         values, limits = self._values(chosen), self.options.limits
-        if not (missed := [name for name, value in values.items() if self._over(name, value) > 1]):
+        if not (missed := [name for name, value in values.items() if self.options.excess(name, value) > 1]):
             return None
         asked = " and ".join(f"--{name} {limits[name]:g}" for name in missed)
-        reached = " and ".join(_WORDS[name].format(values[name]) for name in missed)
+        reached = " and ".join(WORDS[name](values[name]) for name in missed)
         said = f"{asked} can't be met: the nearest model above the floor {reached}."
         for candidate in candidates:
             if self.checker.measured(candidate).speeds and self.shortfall(candidate) <= 1:
@@ -50,10 +50,6 @@ class Chooser:
                 loss = f"{quality.drop:.2f} {quality.unit}"
                 return f"{said} One that meets it loses {loss}: raise --max-drop, or allow more --time."
         return f"{said} Loosen that, raise --max-drop, or allow more --time."
-
-    def _over(self, name: str, value: float) -> float:
-        limit = self.options.limits[name]
-        return limit / value if name == "speedup" else value / limit
 
     def _values(self, candidate: Candidate) -> dict[str, float]:
         measured, limits = self.checker.measured(candidate), self.options.limits

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from paring.export.builder import OPSETS, Builder
+from paring.export.builder import Builder
 from paring.export.experts import branch, can_fuse
 from paring.export.onnx_file import save
 from paring.graph.feed_forward import Layer, feed_forward_layers
@@ -25,16 +25,16 @@ _SECONDS = 1.0
 @torch.no_grad()
 def session_of(layers: Sequence[Layer], file: Path, threads: int | None) -> Session:
     """Each layer reads an input of its own, named by its number."""
-    graph = ir.Graph([], [], nodes=[], opset_imports=OPSETS, name="layers")
-    build = Builder(graph, "layers")
-    for index, layer in enumerate(layers):
-        graph.inputs.append(
-            tokens := ir.val(str(index), ir.DataType.FLOAT, [f"tokens {index}", layer.expand.weight.shape[1]])
-        )
-        previous = build.op("Expand", 0, build.op("Shape", tokens, end=1))
-        graph.outputs.append(branch(build, layer, tokens, previous)[0])
-        graph.outputs[-1].dtype = ir.DataType.FLOAT
-    return Session(save(ir.Model(graph, ir_version=10), file), threads, takes_turns=True)
+    inputs = [
+        ir.val(str(index), ir.DataType.FLOAT, [f"tokens {index}", layer.expand.weight.shape[1]])
+        for index, layer in enumerate(layers)
+    ]
+    build = Builder.reading(*inputs)
+    outputs = [
+        branch(build, layer, tokens, build.op("Expand", 0, build.op("Shape", tokens, end=1)))[0]
+        for layer, tokens in zip(layers, inputs, strict=True)
+    ]
+    return Session(save(build.model(*outputs), file), threads, takes_turns=True)
 
 
 def feeds_of(samples: Sequence[Tensor], counts: Sequence[int]) -> list[Feed]:

@@ -4,9 +4,6 @@ import math
 import time
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
-
-import numpy as np
 
 from paring.distillation.folding import fold_entries
 from paring.distillation.run import distill, distill_whole
@@ -19,18 +16,17 @@ from paring.options import DistillOptions, seconds_of
 from paring.plan import describe
 from paring.plan.budgets import Plan, budgets_of
 from paring.plan.checking import Candidate
-from paring.plan.job import Job
+from paring.plan.job import Job, sample_batches
 from paring.plan.labelled import fine_tuned, labeller_of
 from paring.plan.original import captured
 from paring.plan.pricing import Latency, count_weights
 from paring.plan.start import Run
 from paring.runtime.manifest import MODEL_FILE
-from paring.train.lessons import BATCH_TOKENS, Lessons, shuffled_batches
+from paring.train.lessons import BATCH_TOKENS, Lessons
 from paring.train.loop import Period
 from paring.train.rates import PRETRAINED_RATE, rate_for, thawed
 from paring.train.teacher import Loss, Mix, Teacher
 
-_SAMPLE_ROWS, _SAMPLE_BATCHES = 256, 6
 _USUAL_ALPHA = 0.1
 # An epoch of few rows is too short to learn in, so it is filled up, as far as about two minutes allow.
 _FEWEST_LESSONS, _FILLING_SECONDS = 400, 120
@@ -45,9 +41,7 @@ class Distiller:
         self._job, self._own, self._options, self._original, self._progress = job, own, options, original, progress
         self._folders, self._journal = run.folders, run.journal
         self._float, self._exporter = original.network.to(device), original.exporter
-        generator = np.random.default_rng(options.seed)
-        rows = job.train.take(generator.permutation(len(job.train))[:_SAMPLE_ROWS])
-        self._sample = list(islice(shuffled_batches(rows, job.encoder, generator, device), _SAMPLE_BATCHES))
+        self._sample = sample_batches(job, device)
         self.uncut = self._float  # what the student started as
         if own:
             progress("Capturing the student")

@@ -2,16 +2,13 @@
 
 import tempfile
 import time
-from itertools import islice
 from pathlib import Path
-
-import numpy as np
 
 from paring.graph.experts import Experts
 from paring.graph.network import Network
 from paring.options import CompressOptions
 from paring.plan.formats import measure_costs
-from paring.plan.job import Job
+from paring.plan.job import Job, sample_batches
 from paring.plan.needs import gigabytes_here, gigabytes_needed
 from paring.plan.original import captured
 from paring.plan.outlook import FEWEST_BATCHES, Outlook
@@ -19,7 +16,6 @@ from paring.plan.pricing import typical_feed
 from paring.report.measurements import Forecast
 from paring.runtime.recipe import Recipe
 from paring.train.devices import choose_device, run_network, working
-from paring.train.lessons import shuffled_batches
 from paring.train.teacher import Teacher
 
 _TRAINING_SHARE = 0.85  # of the time
@@ -50,7 +46,7 @@ def dry_run(job: Job, options: CompressOptions, recipe: Recipe | None) -> Foreca
         started = time.monotonic()
         run_network(network, feed)
         milliseconds, device = 1000 * (time.monotonic() - started), choose_device(options.device)
-        sample = list(islice(shuffled_batches(job.train, job.encoder, np.random.default_rng(0), device), 2))
+        sample = sample_batches(job, device)[:2]
         batches = _TRAINING_SHARE * options.seconds / Teacher(network.to(device), job.task, sample).seconds_per_batch
         outlook = outlook_for(network, job, options, milliseconds, batches, Path(scratch))
     best = outlook.at(recipe.precision, recipe.cost) if recipe else outlook.ranked()[0]

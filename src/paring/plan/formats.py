@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from paring.distillation.cuts import can_be_narrowed
-from paring.export.builder import OPSETS, Builder
+from paring.export.builder import Builder
 from paring.export.onnx_file import save
 from paring.export.products import linear
 from paring.graph.layers import Convolution, Linear, Product, Table
@@ -100,13 +100,10 @@ def _time_products(network: Network, job: Job, formats: list[Format], scratch: P
     sessions = {}
     for format in formats:
         values = ir.val("values", ir.DataType.FLOAT, ["tokens", inputs])
-        graph = ir.Graph([values], [], nodes=[], opset_imports=OPSETS, name="format")
-        build, grid = Builder(graph, "format"), Range(8, torch.zeros(()), torch.zeros(()))
+        build, grid = Builder.reading(values), Range(8, torch.zeros(()), torch.zeros(()))
         timed = to_nearest(product, format, grid if format.fixed_range else None) if format else product
-        for _ in range(int(np.clip(weights // product.weight.numel(), 1, 16))):
-            graph.outputs.append(linear(build, timed, values))
-            graph.outputs[-1].dtype = ir.DataType.FLOAT
-        file = save(ir.Model(graph, ir_version=10), scratch / "format.onnx")
+        copies = [linear(build, timed, values) for _ in range(int(np.clip(weights // product.weight.numel(), 1, 16)))]
+        file = save(build.model(*copies), scratch / "format.onnx")
         sessions[format] = Session(file, job.options.serve_threads, takes_turns=True).all_outputs
     speeds = time_in_turns(sessions, [{"values": np.ones((tokens, inputs), np.float32)}], _SECONDS, turn=3)
     return {format: speed.median_ms / speeds[None].median_ms for format, speed in speeds.items()}

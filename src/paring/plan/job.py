@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from paring.data.rows import Rows, read_rows
 from paring.data.split import FEWEST_CHECK_ROWS, Split, split_rows, to_judge
 from paring.errors import InputError
+from paring.graph.capture import Batch
 from paring.hardware.table import LatencyTable, read_table
 from paring.options import DistillOptions, Options
 from paring.plan.original import choose_task
@@ -25,8 +27,10 @@ from paring.source.opening import Model, open_source
 from paring.source.source import Source
 from paring.tasks import Generation, task_named
 from paring.tasks.task import Array, Metric, Task
+from paring.train.lessons import shuffled_batches
 
 _COUNTED_ROWS = 10_000
+_SAMPLE_ROWS, _SAMPLE_BATCHES = 256, 6
 
 
 @dataclass(frozen=True)
@@ -136,6 +140,13 @@ def _require_labels(option: str, split: Split, task: Task, has_loss: bool) -> No
         with_labels(rows, task)[1] is None for rows in (split.train, split.steer)
     ):
         raise InputError(f"{option} needs labels, and {split.train.origin} has none or too few.")
+
+
+def sample_batches(job: Job, device: torch.device) -> list[Batch]:
+    """A few batches of the training rows, to fix scales and ranges by."""
+    generator = np.random.default_rng(job.options.seed)
+    rows = job.train.take(generator.permutation(len(job.train))[:_SAMPLE_ROWS])
+    return list(islice(shuffled_batches(rows, job.encoder, generator, device), _SAMPLE_BATCHES))
 
 
 def token_counts(job: Job, generator: np.random.Generator) -> Tensor | None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from paring.distillation.budget import Price, unit_step
-from paring.export.builder import OPSETS, Builder
+from paring.export.builder import Builder
 from paring.export.kernels import emit
 from paring.export.onnx_file import save
 from paring.graph.experts import Neurons
@@ -95,13 +95,9 @@ class PriceList:
         )
         stream = ir.val("stream", ir.DataType.FLOAT, ["batch", "length", width])
         mask = ir.val("mask", ir.DataType.BOOL, ["batch", "length"])
-        graph = ir.Graph([stream, mask], [], nodes=[], opset_imports=OPSETS, name="timing")
-        output = emit(Builder(graph, "timing"), stack, [stream, mask])
-        output.dtype = ir.DataType.FLOAT
-        graph.outputs.append(output)
-        return Session(
-            save(ir.Model(graph, ir_version=10), self._scratch / "timing.onnx"), self._threads, takes_turns=True
-        )
+        build = Builder.reading(stream, mask)
+        model = build.model(emit(build, stack, [stream, mask]))
+        return Session(save(model, self._scratch / "timing.onnx"), self._threads, takes_turns=True)
 
 
 class _Timed:

@@ -75,7 +75,7 @@ class Outlook:
     def at(self, format: Format, cost: float) -> Prospect:
         time, size = self.costs.times[format] * (0.1 + 0.9 * cost), self.costs.megabytes(format, cost)
         memory, limits = _MEMORY_FACTOR * self.costs.megabytes(format, cost, in_memory=True), self.options.limits
-        values = {"latency": time * self.milliseconds, "size": size, "memory": memory}
-        over = [time * limit if name == "speedup" else values[name] / limit for name, limit in limits.items()]
+        values = {"speedup": 1 / time, "latency": time * self.milliseconds, "size": size, "memory": memory}
+        over = [self.options.excess(name, values[name]) for name in limits]
         load = self.rounding_load(format) + self.pruning_load(cost)
         return Prospect(format, cost, load, 1 / time, size, max(over, default=0.0))

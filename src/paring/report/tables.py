@@ -70,7 +70,11 @@ def headline(report: TableReport) -> str:
 
 def gains(validation: Validation) -> list[str]:
     said = []
+    errors = {score.name: score.error for score in validation.scores}
     for gain in validation.gains:
+        if not errors[gain.over]:
+            said.append(f"{gain.over}: no errors on these labels, so there is no gain to measure.")
+            continue
         subject = "Pretraining makes the network's error" if gain.over == SCRATCH else "This model's error is"
         other = "from scratch" if gain.over == SCRATCH else "that of boosted trees"
         doubt = "" if gain.low > 0 or gain.high < 0 else ", so these labels can't tell the two apart"

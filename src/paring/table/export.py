@@ -10,16 +10,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from paring.export.builder import OPSETS, Builder
+from paring.export.builder import TREES_DOMAIN, Builder
 from paring.export.onnx_file import save
 from paring.runtime.tables import FEATURES
 from paring.source.table import TableNetwork
 from paring.table.kernel import Kernel
 from paring.table.members import VOTE_FLOOR, Boosting, Forest, Linear
 from paring.table.model import Member, Model
-
-_TREES_DOMAIN, _TREES_OPSET = "ai.onnx.ml", 3
-_IR_VERSION = 10
 
 
 @dataclass(frozen=True)
@@ -37,17 +34,13 @@ class _Tree:
 def write_onnx(model: Model, output_name: str, path: Path) -> Path:
     shape = model.network.shape
     features = ir.val(FEATURES, ir.DataType.FLOAT, ir.Shape(["batch", shape.features]))
-    graph = ir.Graph([features], [], nodes=[], opset_imports={"": OPSETS[""]}, name="table")
-    build = Builder(graph, "table")
+    build = Builder.reading(features)
     terms = [(model.weight, _network(build, model.network, features))]
     terms += [(weight, _member(build, member, features)) for weight, member in model.members]
     result = build.op("Sum", *(build.op("Mul", scores, _floats(weight)) for weight, scores in terms))
     result.name, result.dtype = output_name, ir.DataType.FLOAT
     result.shape = ir.Shape(["batch", (shape.head or shape.encoder)[-1]])
-    graph.outputs.append(result)
-    if any(node.domain == _TREES_DOMAIN for node in graph):
-        graph.opset_imports[_TREES_DOMAIN] = _TREES_OPSET
-    return save(ir.Model(graph, ir_version=_IR_VERSION, producer_name="paring"), path)
+    return save(build.model(result), path)
 
 
 def _floats(values: Any) -> NDArray[np.float32]:
@@ -126,7 +119,7 @@ def _trees(build: Builder, trees: list[_Tree], features: ir.Value) -> ir.Value:
     node = build.node(
         "TreeEnsembleRegressor",
         features,
-        domain=_TREES_DOMAIN,
+        domain=TREES_DOMAIN,
         n_targets=values.shape[1],
         nodes_treeids=owner.tolist(),
         nodes_nodeids=number.tolist(),

@@ -10,29 +10,11 @@ from torch import Tensor
 
 from paring.source.table import TableNetwork
 from paring.table.corruption import RowNumbers
-from paring.train.loop import train
+from paring.train.loop import Period, train
 
 _Lesson = TypeVar("_Lesson")
 
 HELD_OUT_SHARE = 1 / 8  # the paper trains on 70% of the rows, and validates on 10%
-
-
-class _Steps:
-    """The training loop's schedule, in steps. It averages the weights of the second half."""
-
-    def __init__(self, total: float) -> None:
-        self.total, self.taken = total, 0
-
-    def left(self) -> float:
-        return self.total - self.taken
-
-    def done(self) -> float:
-        return self.taken / self.total
-
-    def count(self, lessons: Iterator[_Lesson]) -> Iterator[_Lesson]:
-        for lesson in lessons:
-            self.taken += 1
-            yield lesson
 
 
 def batches(rows: int, size: int, generator: np.random.Generator) -> Iterator[RowNumbers]:
@@ -51,11 +33,17 @@ def train_for(
     faster: Callable[[str], float] = lambda name: 1.0,
 ) -> int:
     """Returns the steps taken."""
-    period = _Steps(steps)
-    train(
-        network, period.count(lessons), loss, rate=lambda: rate, period=period, progress=lambda _: None, faster=faster
-    )
-    return period.taken
+    taken = 0
+
+    def counted() -> Iterator[_Lesson]:
+        nonlocal taken
+        for lesson in lessons:
+            taken += 1
+            yield lesson
+
+    period = Period(0, steps, lambda: taken)
+    train(network, counted(), loss, rate=lambda: rate, period=period, progress=lambda _: None, faster=faster)
+    return taken
 
 
 def with_patience(

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -58,18 +58,13 @@ class Period:
         return Period(now, min(self.end, now + length), self.clock)
 
 
-class Schedule(Protocol):
-    def left(self) -> float: ...
-    def done(self) -> float: ...
-
-
 def train(
     network: _Model,
     lessons: Iterator[_Lesson],
     loss: Callable[[_Model, _Lesson], Tensor],
     *,
     rate: Callable[[], float],
-    period: Schedule,
+    period: Period,
     progress: Progress,
     faster: Callable[[str], float] = lambda name: 1.0,
     epsilon: float = 1e-8,

@@ -11,25 +11,25 @@ class Moments:
 
     def __init__(self, inputs: Tensor, outputs: int) -> None:
         # Moments are taken about the first batch's mean, where low precision does no harm.
-        self._origin = inputs.float().mean(0)
-        width = len(self._origin)
-        self._sums = self._origin.new_zeros(width + outputs)
-        self._products = self._origin.new_zeros(width, width + outputs)
+        self.origin = inputs.float().mean(0)
+        width = len(self.origin)
+        self._sums = self.origin.new_zeros(width + outputs)
+        self._products = self.origin.new_zeros(width, width + outputs)
         self.count = 0.0
 
     def add(self, inputs: Tensor, misses: Tensor, weights: Tensor | None = None) -> None:
         """`weights` are (tokens, 1)."""
-        both = torch.cat([(inputs - self._origin).to(misses.dtype), misses], 1)
+        both = torch.cat([(inputs - self.origin).to(misses.dtype), misses], 1)
         weighed = both if weights is None else both * weights.to(both.dtype)
-        self._products += both[:, : len(self._origin)].T @ weighed
+        self._products += both[:, : len(self.origin)].T @ weighed
         self._sums += weighed.sum(0, dtype=torch.float32)
         self.count += len(inputs) if weights is None else float(weights.sum())
 
     def finish(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The inputs' mean and covariance; the misses' mean, and their covariance (inputs, outputs) with the inputs."""
-        width, means = len(self._origin), self._sums / self.count
+        width, means = len(self.origin), self._sums / self.count
         covariance = (self._products / self.count).addr_(means[:width], means, alpha=-1)
-        return self._origin + means[:width], covariance[:, :width], means[width:], covariance[:, width:]
+        return self.origin + means[:width], covariance[:, :width], means[width:], covariance[:, width:]
 
 
 def inverse_factor(covariance: Tensor, level: Tensor, count: float) -> Tensor:

@@ -64,6 +64,7 @@ def _draw_progress(axes: Axes, results: Results) -> None:
     if typical > best:  # the worst trials would squash the rest
         axes.set_ylim(*sorted([shown(best - (typical - best) / 20), shown(typical)]))
     axes.set_ylabel(results.goal.metric)
+    axes.locator_params("x", integer=True)
 
 
 def _draw_forecasts(axes: Axes, watch: Watch) -> None:
@@ -76,4 +77,5 @@ def _draw_forecasts(axes: Axes, watch: Watch) -> None:
     axes.set_yscale("symlog", linthresh=0.1)
     axes.yaxis.set_major_formatter("{x:g}%")
     axes.set_ylim(bottom=-0.01)
+    axes.locator_params("x", integer=True)
     axes.set_ylabel(f"Gain in the next {HORIZON} trials")
