@@ -1,6 +1,7 @@
 """The serving install of the docs, put together from links to just those packages and what they need."""
 
 import re
+import shlex
 import subprocess
 import sys
 from importlib.metadata import distribution
@@ -16,7 +17,8 @@ STORED = ROOT / "tests/stored/format-1"
 @pytest.fixture(scope="module")
 def light(tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
-    names, seen = re.search(r"--no-deps .*\npip install (.*)", (ROOT / "docs/install.md").read_text())[1].split(), set()
+    listed = re.search(r"--no-deps .*\npip install (.*)", (ROOT / "docs/install.md").read_text())[1]
+    names, seen = [Requirement(it).name for it in shlex.split(listed)], set()
     for name in names:
         if (package := distribution(name)).name not in seen:
             seen.add(package.name)

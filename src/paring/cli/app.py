@@ -327,6 +327,6 @@ def _users_to_fix(error: Exception) -> str | None:
             f"A disk is full ({first_line(error)}). Make room beside the output and in {tempfile.gettempdir()}, and "
             "run the same command again. Earlier outputs and checkpoints are untouched."
         )
-    if isinstance(error, ModuleNotFoundError):
+    if isinstance(error, ImportError):
         return how_to_install(error)
     return str(error) if isinstance(error, InputError | OSError) else None
