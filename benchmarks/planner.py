@@ -17,7 +17,7 @@ from tables import DOCS, Table, data_folder, run_cases
 
 WORK = HERE / "work" / "planner"
 _JUDGING_SECONDS, _TIMING_SECONDS = 15, 12
-_LATENCY_SHARE, _FRESH_TIMINGS = 0.8, 5
+_LATENCY_SHARE, _FRESH_TIMINGS = 0.5, 5
 
 
 def _shared(names: tuple[str, str]) -> list[Path]:
@@ -115,7 +115,7 @@ def measure(name: str, threads: int) -> None:
 
 
 def latency(threads: int) -> tuple[Table, dict[str, float]]:
-    """A budget a little under plain int8's time, and the result's time in fresh processes."""
+    """A budget that takes pruning, and the result's time in fresh processes."""
     case, work = CASES["minilm"], WORK / "latency"
     int8 = json.loads((WORK / "minilm/measured.json").read_text())["ORT int8"]["Batch 1, ms"]
     budget = round(_LATENCY_SHARE * int8, 2)

@@ -145,8 +145,9 @@ class Workshop:
         if plan and not plan.owes() and not journal.fact("distilling"):
             return []
         first, last = AIMS_WITHOUT_LABELS if job.labels is None else AIMS_WITH_LABELS
+        last *= 1.0 if job.labels is None else job.task.likeness().reach
         room = max(0.25, 1 - outlook.rounding_load(recipe.precision) * recipe.is_narrow) ** 0.5
-        aims = first * room, 1e9 if self._given else _STRAIN_FOR_A_BUDGET if plan else last * room
+        aims = first * room, 1e9 if self._given else max(last, _STRAIN_FOR_A_BUDGET) if plan else last * room
         ladder = Ladder(
             student, lambda: self._steering.strain(student), lambda: cost_of(student, prices) / full_cost, aims, plan
         )

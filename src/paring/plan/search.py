@@ -58,10 +58,11 @@ def contenders(outlook: Outlook) -> list[Format]:
 def search(outlook: Outlook, network: Network, sample: list[Batch], steering: Steering, seconds: float) -> Outlook:
     """The outlook with what trials found in about this long."""
     rivals = contenders(outlook)
-    blocks = split_into_blocks(network)  # a network that was sent to a worker has lost the names that this needs
-    formats = {repr(it): (it, as_asked(network, blocks, it)) for it in rivals if it and it not in outlook.tried}
-    if not (formats and rivals[1:] and 0 < seconds < math.inf):
+    untried = [it for it in rivals if it and it not in outlook.tried]
+    if not (untried and rivals[1:] and 0 < seconds < math.inf):
         return outlook
+    blocks = split_into_blocks(network)  # a network that was sent to a worker has lost the names that this needs
+    formats = {repr(it): (it, as_asked(network, blocks, it)) for it in untried}
     trials = Trials(network, sample, steering, outlook, formats, time.time() + seconds)
     options = outlook.options
     results = tune(trials, len(formats), seed=options.seed, ray=options.ray).results

@@ -33,6 +33,7 @@ class Metric:
     scorer: Callable[[Array, Array], Scorer]  # (outputs, truth)
     floor: float = 1.0  # the points that may be lost by default
     relative: bool = False  # a cost instead, of any size, whose loss is its rise in percent
+    reach: float = 1.0  # of a likeness: how many of its floors were measured to cost a point with labels
 
     @property
     def power(self) -> int:

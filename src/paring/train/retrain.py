@@ -25,19 +25,6 @@ class Limits:
     threshold: float = 0.0
 
 
-class _Stint:
-    """How far along a retraining is, by whichever limit is nearer."""
-
-    def __init__(self, period: Period, most_steps: float) -> None:
-        self._period, self._most_steps, self.steps = period, most_steps, 0
-
-    def left(self) -> float:
-        return self._period.left() if self.steps < self._most_steps else 0.0
-
-    def done(self) -> float:
-        return max(self._period.done(), self.steps / self._most_steps)
-
-
 def retrain(
     parts: nn.Module,
     lessons: Iterator[_Lesson],
@@ -54,7 +41,8 @@ def retrain(
     first = lowest = error()
     best = [parameter.detach().clone() for parameter in parameters.values()]
     # As long as that check took is left for the last one.
-    stint = _Stint(Period.lasting(limits.period.left() + started.left()), limits.steps)
+    period, steps = Period.lasting(limits.period.left() + started.left()), 0
+    stint = Period(0, 1, lambda: max(period.done(), steps / limits.steps, period.left() <= 0))  # by the nearer limit
 
     def check() -> None:
         nonlocal lowest
@@ -63,14 +51,15 @@ def retrain(
             torch._foreach_copy_(best, [parameter.detach() for parameter in parameters.values()])
 
     def checked_lessons() -> Iterator[_Lesson]:
+        nonlocal steps
         last_share, last_step = 0.0, 0
         for lesson in lessons:
-            if stint.done() - last_share >= 1 / _CHECKS and stint.steps - last_step >= _FEWEST_STEPS_BETWEEN_CHECKS:
+            if stint.done() - last_share >= 1 / _CHECKS and steps - last_step >= _FEWEST_STEPS_BETWEEN_CHECKS:
                 check()
-                last_share, last_step = stint.done(), stint.steps
+                last_share, last_step = stint.done(), steps
             if lowest <= limits.threshold:
                 return
-            stint.steps += 1
+            steps += 1
             yield lesson
 
     train(
@@ -83,7 +72,7 @@ def retrain(
         faster=lambda name: rates[parameters[name]],
         epsilon=1e-14,  # one code has a tiny effect on the loss
     )
-    if stint.steps:
+    if steps:
         check()
     torch._foreach_copy_([parameter.detach() for parameter in parameters.values()], best)
     return lowest < first
