@@ -17,7 +17,7 @@ from tables import DOCS, Table, data_folder, run_cases
 
 WORK = HERE / "work" / "planner"
 _JUDGING_SECONDS, _TIMING_SECONDS = 15, 12
-_LATENCY_SHARE, _FRESH_TIMINGS = 0.5, 5
+_LATENCY_SHARE, _FRESH_TIMINGS = 0.6, 5
 
 
 def _shared(names: tuple[str, str]) -> list[Path]:

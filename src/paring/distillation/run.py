@@ -69,7 +69,7 @@ def distill(
     cutter = Cutter(student, pricing, lessons.teacher, seed)
     full_cost = cost_of(student, pricing)
     length = np.log(max(batches, 1))
-    deepest, observed = (float(np.interp(length, _SHORT_AND_LONG, it)) for it in (_DEEPEST_CUT, _OBSERVED_BATCHES))
+    usual, observed = (float(np.interp(length, _SHORT_AND_LONG, it)) for it in (_DEEPEST_CUT, _OBSERVED_BATCHES))
     momenta = Momenta()
 
     def run(stage: Period, length: float) -> Momenta:
@@ -83,6 +83,7 @@ def distill(
     for index, bounds in enumerate(pairwise([0.0, *_STAGE_ENDS[stages]])):
         stage = period.between(*bounds)
         height, spent, is_last = index / max(1, stages - 1), 0.0, index == stages - 1
+        deepest = usual  # a cut that overshot under the last stage's allowance may stand under this one's
         if stage.left() <= 0 and not is_last:  # a resumed run is past it
             continue
         # A cut is begun only if it can be done before the stage has to settle.

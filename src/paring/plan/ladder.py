@@ -49,7 +49,7 @@ class Ladder:
         """The share of its cost that the student keeps, on the way to a rung at `height`, from 0 to 1."""
         if (needed := self._budget.keep(height, 1.0) if self._budget else 0.0) == 1:
             return 1.0
-        allowed, strain = self._allowed(height), max(0.0, self._strain())
+        allowed, strain = self._allowed(height), max(0.0, self._strain()) if self._cost() < 1 else 0.0
         return 1.0 if strain >= allowed else max(needed, min(_SMALLEST_CUT, (strain / allowed) ** 0.5))
 
     def can_mend(self, height: float) -> bool:

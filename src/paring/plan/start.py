@@ -1,5 +1,6 @@
 """How every job starts: all is read and checked, and the original is captured, exported and run."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from paring.train.journal import Journal
 from paring.train.loop import Period, Progress
 
 _LEAST_REFERENCE_SECONDS = 20
+_SHORT_RUN_SHARE, _SHORT_RUN_SECONDS = 0.08, 5  # the same, where the time is short and Paring picked the rows
 _TRAINING_FACTOR = 2
 
 
@@ -64,7 +66,8 @@ def started(
         with working(options.threads):
             original = export_original(job.source, job.task, job.encoder, job.train, next(folders))
         journal.start_from(original.network, original.exporter.example)
-        seconds = max(_LEAST_REFERENCE_SECONDS, reference_seconds)
+        affordable = math.inf if job.check_is_given else max(_SHORT_RUN_SECONDS, _SHORT_RUN_SHARE * options.seconds)
+        seconds = max(min(_LEAST_REFERENCE_SECONDS, affordable), reference_seconds)
         if isinstance(job.encoder, SequenceEncoder):
             progress("Writing the original's answers")
             job = _answered(job, job.encoder, Session(original.file, options.threads), seconds)
