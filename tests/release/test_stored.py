@@ -47,7 +47,8 @@ def test_a_stored_encoder_can_be_trained_on(stored):
     folder, answers = stored
     encoder, rows = paring.ScarfEncoder.load(folder / "encoder"), pd.DataFrame(answers["encoder"]["inputs"])
     np.testing.assert_allclose(encoder.transform(rows)[:, :8], answers["encoder"]["outputs"], atol=1e-4)
-    assert list(paring.ScarfClassifier(encoder=encoder, blend=False).fit(rows, [0, 1, 0]).predict(rows)) == [0, 1, 0]
+    model = paring.ScarfClassifier(encoder=encoder, blend=False, random_state=0).fit(rows, [0, 1, 0])
+    assert list(model.predict(rows)) == [0, 1, 0]
 
 
 def test_a_stored_study_goes_on(stored, tmp_path):

@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import torch
+
+# Imported any later, it would hold on to the process group, whose threads can then abort the process as it exits.
+import torch.distributed.nn
 from torch import Tensor, distributed, nn
 
 from paring.train.devices import mixed_precision
