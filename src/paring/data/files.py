@@ -68,10 +68,6 @@ def read_chunks(path: Path) -> _Chunks:
         with tempfile.TemporaryDirectory() as folder:
             plain = _unpack(path, Path(folder) / name) if path.suffix.lower() == ".gz" else path
             _check_size(plain.stat().st_size, LARGEST_FILE_BYTES)
-            if _READERS[name.suffix] is _delimited and plain.stat().st_size <= _WHOLLY_SNIFFED_BYTES:
-                # DuckDB takes one kind of line end, and a file that two systems wrote to has both.
-                content = plain.read_bytes().replace(b"\r\n", b"\n")
-                (plain := Path(folder) / name).write_bytes(content)
             for chunk in _READERS[name.suffix](plain):
                 if len(filled := _without_empty_rows(chunk)):
                     rows += len(filled)
@@ -115,8 +111,19 @@ def _query(reader: str, options: str, path: Path) -> _Chunks:
 
 
 def _delimited(path: Path) -> _Chunks:
-    options = "header=false, all_varchar=true, allow_quoted_nulls=false, comment=''"
-    options += f", {_dialect(path)}"
+    if path.stat().st_size > _WHOLLY_SNIFFED_BYTES:
+        # DuckDB holds all the lines that it works the dialect out from. Quotes may first come after those.
+        quote = ", quote='\"'" if path.suffix.lower() == ".csv" else ""
+        yield from _sniffed(path, f"buffer_size=8000000{quote}")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        # DuckDB takes one kind of line end, and a file that two systems wrote to has both.
+        (alike := Path(folder) / path.name).write_bytes(path.read_bytes().replace(b"\r\n", b"\n"))
+        yield from _sniffed(alike, "sample_size=-1")
+
+
+def _sniffed(path: Path, dialect: str) -> _Chunks:
+    options = f"header=false, all_varchar=true, allow_quoted_nulls=false, comment='', {dialect}"
     chunks = _query("read_csv", options, path)
     if (cells := next(chunks, None)) is None:
         return
@@ -128,13 +135,6 @@ def _delimited(path: Path) -> _Chunks:
     yield (first := _below_header(_without_blank_lines(cells)))
     for cells in chunks:
         yield _without_blank_lines(cells).set_axis(first.columns, axis=1)
-
-
-def _dialect(path: Path) -> str:
-    """DuckDB holds all the lines that it works the dialect out from. Quotes may first come after those."""
-    if path.stat().st_size <= _WHOLLY_SNIFFED_BYTES:
-        return "sample_size=-1"
-    return "buffer_size=8000000" + (", quote='\"'" if path.suffix.lower() == ".csv" else "")
 
 
 def _without_blank_lines(cells: pd.DataFrame) -> pd.DataFrame:
