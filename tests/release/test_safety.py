@@ -86,6 +86,14 @@ def test_a_link_out_of_the_folder_is_refused(folder, tmp_path):
             opening(folder)
 
 
+def test_a_link_in_a_subfolder_is_refused_too(folder, tmp_path):
+    (folder / "additional_chat_templates").mkdir()
+    (tmp_path / "elsewhere").write_text("not to be read")
+    (folder / "additional_chat_templates/other.jinja").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(paring.InputError, match="outside its folder"):
+        open_source(folder, None)
+
+
 @pytest.mark.parametrize("absolute", [False, True])
 def test_weights_outside_the_folder_are_not_read(folder, tmp_path, absolute):
     file = folder / "model.onnx"

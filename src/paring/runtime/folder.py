@@ -25,7 +25,7 @@ def open_folder(folder: Path) -> Manifest:
     """Its manifest, once it is clear that reading its files leads nowhere else."""
     if not folder.exists() and (waiting := _left_by_a_kill(folder)):
         raise InputError(f"Saving {folder} was interrupted. The model is whole in {waiting}: move it to {folder}.")
-    for path in folder.glob("*") if (folder / MANIFEST_FILE).exists() else ():
+    for path in folder.rglob("*") if (folder / MANIFEST_FILE).exists() else ():
         if not is_inside(path, folder):
             raise InputError(f"{path} is a link to a place outside its folder. If you trust it, copy it with cp -rL.")
     return read_manifest(folder)
