@@ -13,10 +13,10 @@ import torch
 
 from paring.distillation.refit import Refit, _columns
 from paring.options import DistillOptions
-from paring.plan.distilling import Distiller
-from paring.plan.job import Job, prepare
-from paring.plan.original import Original, export_original
-from paring.plan.start import Run
+from paring.pipeline.distilling import Distiller
+from paring.pipeline.job import Job, prepare
+from paring.pipeline.original import Original, export_original
+from paring.pipeline.start import Run
 from paring.runtime.encoders import run_rows
 from paring.runtime.session import Session
 from paring.train.devices import working
@@ -54,7 +54,7 @@ class Trials:
         self.job: Job = prepare(model, data, held_out, options, None, None)
         job, folder = self.job, Path(self._folder.name)
         self._original: Original = export_original(job.source, job.task, job.encoder, job.train, folder)
-        self._rows = job.check.take(slice(JUDGED_ROWS))
+        self._rows = job.test.take(slice(JUDGED_ROWS))
         self._wanted = run_rows(Session(self._original.file, options.threads), job.encoder, self._rows)
 
     def run(self, patches: dict[str, Any], changes: dict[str, Any]) -> dict[str, float]:

@@ -21,13 +21,13 @@ from paring.graph.experts import Experts, highest
 from paring.graph.feed_forward import feed_forward_layers
 from paring.graph.network import Network
 from paring.options import DistillOptions, ExpertOptions
-from paring.plan.dispatch import feeds_of, session_of
-from paring.plan.distilling import Distiller
-from paring.plan.job import prepare
-from paring.plan.pricing import count_weights
-from paring.plan.request import Request
-from paring.plan.splitting import Splitter
-from paring.plan.start import started
+from paring.pipeline.dispatch import feeds_of, session_of
+from paring.pipeline.distilling import Distiller
+from paring.pipeline.job import prepare
+from paring.pipeline.pricing import count_weights
+from paring.pipeline.request import Request
+from paring.pipeline.splitting import Splitter
+from paring.pipeline.start import started
 from paring.runtime.encoders import Runner, run_rows
 from paring.runtime.session import Session
 from paring.runtime.timing import serving_feeds, time_in_turns
@@ -59,9 +59,9 @@ class Comparison:
         self._scratch = tempfile.TemporaryDirectory()
         self._folder, self._options = Path(self._scratch.name), ExpertOptions(**options)
         job = prepare(model, data, judged, self._options, None, None)
-        job = replace(job, check=job.check.take(slice(most_rows)))
+        job = replace(job, test=job.test.take(slice(most_rows)))
         request = Request(model, data, judged, self._options, print, Journal(None))
-        with patch("paring.plan.start.Checker"), started(request, job, 0) as (run, _):
+        with patch("paring.pipeline.start.Checker"), started(request, job, 0) as (run, _):
             self._job = run.job
             self._original = replace(run.original, file=run.original.file.rename(self._folder / "original.onnx"))
         self._run = plain_run(self._job, self._original, self._folder)
@@ -77,7 +77,7 @@ class Comparison:
         sessions = {name: Session(file, threads, takes_turns=True) for name, file in files.items()}
         lines = {name: self._quality(session) for name, session in sessions.items()}
         for size in dict.fromkeys([1, self._options.batch_size]):
-            speeds = time_in_turns(sessions, serving_feeds(job.encoder, job.check, size), TIMING_SECONDS, turn=2)
+            speeds = time_in_turns(sessions, serving_feeds(job.encoder, job.test, size), TIMING_SECONDS, turn=2)
             for name, speed in speeds.items():
                 lines[name][f"Whole, batch {size}"] = speeds["Dense"].median_ms / speed.median_ms
         del sessions
@@ -93,7 +93,7 @@ class Comparison:
 
     def _quality(self, model: Runner) -> dict[str, float]:
         job = self._job
-        outputs = run_rows(job.task.digesting(model), job.encoder, job.check)
+        outputs = run_rows(job.task.digesting(model), job.encoder, job.test)
         score = job.metric.scorer(outputs, outputs if job.labels is None else job.labels)(np.arange(len(outputs)))
         return {job.metric.name.capitalize(): job.metric.shown(score)}
 
@@ -114,7 +114,7 @@ class Comparison:
         """For a generator, of the layers that run for each new token."""
         job, dense, counts = self._job, self._splitter.dense, self._splitter.served_tokens()
         paths = [path for path, count in counts.items() if not dense.caches or count == self._options.batch_size]
-        rows = job.encoder(job.check.take(slice(32)))
+        rows = job.encoder(job.test.take(slice(32)))
         samples = sample_inputs(dense, [to_batch(rows.feed(next(rows.by_length(1024))))])
         runs = {
             name: session_of(

@@ -13,8 +13,8 @@ import paring  # before the rivals, as it turns the runtime's telemetry off
 from rivals import machine, onnx_runner, static_rivals
 
 from paring.data.rows import read_rows
-from paring.plan.original import export_original
-from paring.plan.verdict import with_labels
+from paring.evaluation.verdict import with_labels
+from paring.pipeline.original import export_original
 from paring.runtime.encoders import run_rows
 from paring.runtime.timing import time_serving
 from paring.source.opening import open_source

@@ -14,7 +14,7 @@ from tables import data_folder
 
 import paring
 from paring.data.rows import text_rows
-from paring.plan.original import export_original
+from paring.pipeline.original import export_original
 from paring.runtime.session import Session, file_megabytes
 from paring.runtime.timing import serving_feeds, time_in_turns
 from paring.source.opening import open_source

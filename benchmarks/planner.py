@@ -78,10 +78,10 @@ def measure(name: str, threads: int) -> None:
     # isort: split
     from rivals import dynamic_int8, onnx_runner, static_int8
 
+    from paring.evaluation.verdict import Judge
     from paring.options import Options
-    from paring.plan.job import prepare
-    from paring.plan.original import export_original
-    from paring.plan.verdict import Judge
+    from paring.pipeline.job import prepare
+    from paring.pipeline.original import export_original
     from paring.runtime.encoders import run_rows, run_within
     from paring.runtime.timing import serving_feeds, time_in_turns
 
@@ -97,14 +97,14 @@ def measure(name: str, threads: int) -> None:
         )
     runners |= {f"`{it}`": onnx_runner(WORK / name / it / "output/model.onnx", threads) for it in case.methods}
     models = {label: model for label, (model, _) in runners.items()}
-    original = run_within(job.task.digesting(models["ORT float"]), job.encoder, job.check, _JUDGING_SECONDS)
+    original = run_within(job.task.digesting(models["ORT float"]), job.encoder, job.test, _JUDGING_SECONDS)
     used = slice(len(original))
     judge = Judge(job.task, job.metric, job.floor, original, None if job.labels is None else job.labels[used])
-    speeds = time_in_turns(models, serving_feeds(job.encoder, job.check, 1), _TIMING_SECONDS)
+    speeds = time_in_turns(models, serving_feeds(job.encoder, job.test, 1), _TIMING_SECONDS)
     lost = f"Lost, {job.metric.name} (floor {job.floor:g}, {len(original):,} rows)"
     lines = {
         label: {
-            lost: judge.drop(run_rows(job.task.digesting(model), job.encoder, job.check.take(used))),
+            lost: judge.drop(run_rows(job.task.digesting(model), job.encoder, job.test.take(used))),
             "Batch 1, ms": speeds[label].median_ms,
             "Against int8": speeds["ORT int8"].median_ms / speeds[label].median_ms,
             "MB": megabytes,

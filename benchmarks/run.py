@@ -60,8 +60,8 @@ def measure(case: Case, data: Path, output: Path) -> dict[str, Any]:
     from rivals import INT8_RIVAL, machine, onnx_runner, rivals
 
     from paring.data.rows import read_rows
-    from paring.plan.original import export_original
-    from paring.plan.verdict import with_labels
+    from paring.evaluation.verdict import with_labels
+    from paring.pipeline.original import export_original
     from paring.runtime.encoders import run_rows
     from paring.runtime.timing import serving_feeds, time_serving
     from paring.source.opening import open_source

@@ -11,8 +11,8 @@ from teachers import cifar_file, cifar_teacher
 
 import paring
 from paring.data.rows import read_rows
-from paring.plan.original import export_original
-from paring.plan.verdict import Judge, with_labels
+from paring.evaluation.verdict import Judge, with_labels
+from paring.pipeline.original import export_original
 from paring.runtime.encoders import run_rows
 from paring.runtime.session import Session
 from paring.source.opening import open_source

@@ -37,9 +37,9 @@ def _brief_timings():
             "latency._SECONDS_EACH",
             "quantize._TIMING_SECONDS",
         ):
-            patch.setattr(f"paring.plan.{name}", 0.05)
-        patch.setattr("paring.plan.pricing._SECONDS_FOR_A_KERNEL", 0.0)
-        patch.setattr("paring.plan.formats._time_products", usual_times)
+            patch.setattr(f"paring.pipeline.{name}", 0.05)
+        patch.setattr("paring.pipeline.pricing._SECONDS_FOR_A_KERNEL", 0.0)
+        patch.setattr("paring.pipeline.formats._time_products", usual_times)
         yield
 
 
@@ -54,7 +54,7 @@ def later_is_faster(monkeypatch):
     def timings(sessions, *_):
         return {file: [Speed(1, 1 / 2**rank, 1.0, 1.0, 1)] for rank, file in enumerate(sessions)}
 
-    monkeypatch.setattr("paring.plan.checking.time_serving", timings)
+    monkeypatch.setattr("paring.pipeline.checking.time_serving", timings)
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def test_bad_input_is_refused_in_one_line_before_any_long_work(
     command, classifier_folder, review_files, tmp_path, monkeypatch, change, message
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("paring.plan.start.export_original", None)
+    monkeypatch.setattr("paring.pipeline.start.export_original", None)
     Path("few.txt").write_text("one row\nanother row\n")
     Path("renamed.csv").write_text(review_files[1].read_text().replace("sweet", "happy"))
     Path("taken").mkdir()

@@ -12,12 +12,12 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
     from paring.hardware.profile import profile
-    from paring.plan.compress import compress
-    from paring.plan.distill import distill
-    from paring.plan.evaluate import evaluate
-    from paring.plan.experts import to_experts
-    from paring.plan.quantize import quantize
-    from paring.plan.result import Result
+    from paring.pipeline.compress import compress
+    from paring.pipeline.distill import distill
+    from paring.pipeline.evaluate import evaluate
+    from paring.pipeline.experts import to_experts
+    from paring.pipeline.quantize import quantize
+    from paring.pipeline.result import Result
     from paring.runtime.predictor import Predictor, load
     from paring.source.reopen import load_torch
     from paring.table.estimators import ScarfClassifier, ScarfEncoder, ScarfRegressor
@@ -46,13 +46,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compress": "paring.plan.compress",
-    "distill": "paring.plan.distill",
+    "compress": "paring.pipeline.compress",
+    "distill": "paring.pipeline.distill",
     "profile": "paring.hardware.profile",
-    "evaluate": "paring.plan.evaluate",
-    "quantize": "paring.plan.quantize",
-    "to_experts": "paring.plan.experts",
-    "Result": "paring.plan.result",
+    "evaluate": "paring.pipeline.evaluate",
+    "quantize": "paring.pipeline.quantize",
+    "to_experts": "paring.pipeline.experts",
+    "Result": "paring.pipeline.result",
     "Predictor": "paring.runtime.predictor",
     "load": "paring.runtime.predictor",
     "load_torch": "paring.source.reopen",

@@ -17,7 +17,7 @@ def families(rows):
 
 def test_duplicates_phrases_and_small_edits_stay_on_one_side():
     split = split_rows(text_rows([t for n in range(200) for t in family(n)]), None, np.random.default_rng(0))
-    train, steer, check = map(families, (split.train, split.steer, split.check))
+    train, steer, check = map(families, (split.train, split.validation, split.test))
     assert (len(train), len(steer), len(check)) == (120, 30, 50)
     assert len(train | steer | check) == 200
 
@@ -25,8 +25,8 @@ def test_duplicates_phrases_and_small_edits_stay_on_one_side():
 def test_rows_like_the_evaluation_rows_are_not_trained_on():
     evaluation = text_rows([family(n)[2] for n in range(40)])
     split = split_rows(text_rows([t for n in range(200) for t in family(n)]), evaluation, np.random.default_rng(0))
-    assert split.check is evaluation
-    assert not families(evaluation) & (families(split.train) | families(split.steer))
+    assert split.test is evaluation
+    assert not families(evaluation) & (families(split.train) | families(split.validation))
 
 
 def test_a_shared_template_does_not_make_rows_duplicates():

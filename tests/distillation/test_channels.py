@@ -12,7 +12,7 @@ from paring.distillation.momentum import Pruner
 from paring.graph import capture as capturing
 from paring.graph.capture import recapture
 from paring.graph.layers import Convolution
-from paring.plan.pricing import count_weights, weight_prices
+from paring.pipeline.pricing import count_weights, weight_prices
 from paring.source.decoder import Decoder
 from paring.source.edits import put_together, take_apart
 

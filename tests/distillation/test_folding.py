@@ -5,7 +5,7 @@ import torch
 from paring.distillation.folding import fold_entries
 from paring.distillation.width import narrow
 from paring.graph.stack import Stack
-from paring.plan.pricing import count_weights
+from paring.pipeline.pricing import count_weights
 
 
 def batches(count=6):

@@ -16,7 +16,7 @@ from paring.export.experts import can_fuse
 from paring.graph.experts import Neurons
 from paring.graph.feed_forward import FeedForward, feed_forward_layers, lift_feed_forwards
 from paring.graph.layers import Linear, Product
-from paring.plan.dispatch import session_of, set_fused
+from paring.pipeline.dispatch import session_of, set_fused
 from paring.quantization.calibrate import calibrate_network
 from paring.runtime.precision import Precision
 from paring.runtime.routing import Routing

@@ -241,7 +241,7 @@ def evaluate(
 ) -> None:
     """Measure quality and speed on this machine."""
     from paring.cli.display import show_evaluation
-    from paring.plan.evaluate import evaluate
+    from paring.pipeline.evaluate import evaluate
 
     evaluation = evaluate(
         folder,
@@ -288,9 +288,9 @@ def _make(
     for path in (data, eval_data):
         if isinstance(path, Path) and not path.is_dir():
             check_file(path)
-    from paring.plan import compress, distill, experts, quantize
-    from paring.plan.request import Request
-    from paring.plan.result import made
+    from paring.pipeline import compress, distill, experts, quantize
+    from paring.pipeline.request import Request
+    from paring.pipeline.result import made
     from paring.report.measurements import Forecast
     from paring.train.journal import Journal
 

@@ -54,7 +54,7 @@ def fit(
 ) -> None:
     """Pretrain on all rows, and learn the target from the labelled ones."""
     given = dict(locals())
-    from paring.plan.table import Request, fit_file
+    from paring.pipeline.table import Request, fit_file
 
     request = Request(file, output, Settings.of(given), categorical or (), ignore or (), threads, seed)
     with _writing(output) as progress:
@@ -79,7 +79,7 @@ def pretrain(
 ) -> None:
     """Pretrain an encoder without labels, to embed rows or to fit several targets from."""
     given = dict(locals())
-    from paring.plan.table import Request, pretrain_file
+    from paring.pipeline.table import Request, pretrain_file
 
     request = Request(file, output, Settings.of(given), categorical or (), ignore or (), threads, seed)
     with _writing(output) as progress:

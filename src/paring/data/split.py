@@ -1,4 +1,4 @@
-"""Splitting rows into training, steering and checking, with near-duplicates kept on one side."""
+"""Splitting rows into training, validation and test sets, with near-duplicates kept on one side."""
 
 import re
 from collections import Counter
@@ -11,10 +11,10 @@ from paring.data.rows import IMAGE_KEY, Rows
 from paring.errors import InputError
 
 FEWEST_DATA_ROWS = 50
-FEWEST_CHECK_ROWS = 20
+FEWEST_TEST_ROWS = 20
 _MOST_GIVEN_ROWS = 20_000
-_MOST_CHECK_ROWS = 2000
-_MOST_STEERING_ROWS = 1000
+_MOST_TEST_ROWS = 2000
+_MOST_VALIDATION_ROWS = 1000
 # Hours of training see less text than this, so of a larger file a random sample serves as well.
 _MOST_CHARACTERS = 20_000_000
 _MOST_IMAGES, _USUAL_PIXELS = 10_000, 224 * 224  # of smaller ones, up to ten times as many
@@ -25,15 +25,15 @@ _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff
 @dataclass(frozen=True)
 class Split:
     train: Rows
-    steer: Rows  # tells the search how far it has gone
-    check: Rows  # gives the verdict, and takes no part in anything else
+    validation: Rows  # shapes the candidates
+    test: Rows  # gives the verdict, and takes no part in anything else
 
 
 def split_rows(
     data: Rows,
     evaluation: Rows | None,
     generator: np.random.Generator,
-    fewest_given: int = FEWEST_CHECK_ROWS,
+    fewest_given: int = FEWEST_TEST_ROWS,
     pixels: int = _USUAL_PIXELS,
 ) -> Split:
     """`pixels` are those that the model takes of an image."""
@@ -53,17 +53,17 @@ def split_rows(
         """Whole families leave the training rows, and the longest row of each stands for it."""
         drawn = family[generator.permutation(np.flatnonzero(free & eligible))]
         heads = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
-        heads = heads[: min(most, round(share * max(distinct, 4 * FEWEST_CHECK_ROWS)))]
+        heads = heads[: min(most, round(share * max(distinct, 4 * FEWEST_TEST_ROWS)))]
         free[np.isin(family, heads)] = False
         return data.take(heads)
 
     anywhere = np.ones(len(data), bool)
     if evaluation is None:
         labelled = anywhere if data.labels is None else np.array([label is not None for label in data.labels])
-        enough = len(np.unique(family[labelled[family]])) >= FEWEST_CHECK_ROWS
-        evaluation = hold_out(labelled[family] if enough else anywhere, 0.25, _MOST_CHECK_ROWS)
-    steer = hold_out(anywhere, 0.15, _MOST_STEERING_ROWS)
-    return Split(data.take(free), steer, evaluation)
+        enough = len(np.unique(family[labelled[family]])) >= FEWEST_TEST_ROWS
+        evaluation = hold_out(labelled[family] if enough else anywhere, 0.25, _MOST_TEST_ROWS)
+    validation = hold_out(anywhere, 0.15, _MOST_VALIDATION_ROWS)
+    return Split(data.take(free), validation, evaluation)
 
 
 def to_judge(rows: Rows, generator: np.random.Generator) -> Rows:

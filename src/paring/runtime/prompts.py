@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from paring.data.rows import TEXT_KEYS, Rows, text_rows
-from paring.data.split import FEWEST_CHECK_ROWS
+from paring.data.split import FEWEST_TEST_ROWS
 from paring.errors import InputError
 from paring.runtime.encoding import Encoded, TextEncoder, TextInputs
 from paring.runtime.session import PAST, Feed
@@ -77,7 +77,7 @@ class PromptEncoder:
         pieces = single_texts(rows)
         text = "".join(pieces[np.cumsum([0, *map(len, pieces[:-1])]) < _MOST_CHARACTERS])
         starts = [start for start, _ in self.tokenizer.encode(text, add_special_tokens=False).offsets]
-        length = min(self.inputs.max_length, len(starts) // FEWEST_CHECK_ROWS)
+        length = min(self.inputs.max_length, len(starts) // FEWEST_TEST_ROWS)
         if length < _SHORTEST_PASSAGE:
             raise InputError(f"Too little text: {rows.origin} leaves {len(starts)} tokens to judge or train on.")
         cuts = [0, *[*starts, len(text)][length::length]]

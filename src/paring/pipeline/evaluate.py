@@ -1,0 +1,113 @@
+"""The quality and speed of an output folder on this machine."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paring.data.rows import Rows, read_rows
+from paring.data.split import to_judge
+from paring.errors import InputError
+from paring.evaluation.verdict import Judge, with_labels
+from paring.options import Options
+from paring.report.measurements import Evaluation, Measured, describe_machine
+from paring.runtime.encoders import run_rows
+from paring.runtime.encoding import ArrayEncoder
+from paring.runtime.images import ImageEncoder
+from paring.runtime.manifest import MODEL_FILE
+from paring.runtime.predictor import Predictor, load
+from paring.runtime.prompts import PromptEncoder, in_pieces
+from paring.runtime.sequences import SequenceEncoder, with_answers
+from paring.runtime.session import Session, file_megabytes
+from paring.runtime.tables import TableEncoder
+from paring.runtime.timing import time_serving
+from paring.tasks import Generation
+
+if TYPE_CHECKING:
+    from paring.source.opening import Model
+
+_TIMING_SECONDS, _ANSWERING_SECONDS = 2.0, 60.0
+_MOST_PASSAGES = 100  # each holds hundreds of predictions
+
+
+def evaluate(
+    folder: str | os.PathLike[str],
+    data: Any,
+    *,
+    against: "Model | None" = None,
+    metric: Any = Options.metric,
+    batch_size: int = Options.batch_size,
+    serve_threads: int | None = Options.serve_threads,
+    text_column: str | Sequence[str] | None = Options.text_column,
+    label_column: str | None = Options.label_column,
+) -> Evaluation:
+    """Quality needs labels, a language model, or a model to compare `against`. Only the last imports torch."""
+    Options(batch_size=batch_size, serve_threads=serve_threads)
+    predictor = load(folder, threads=serve_threads)
+    task, encoder = predictor.task, predictor.encoder
+    rows = (encoder.read if isinstance(encoder, TableEncoder) else read_rows)(
+        data,
+        text_column=text_column,
+        label_column=label_column,
+        usual_columns=predictor.manifest.text_columns or task.usual_columns,
+        usual_labels=task.usual_labels,
+        arrays=len(encoder.inputs) if isinstance(encoder, ArrayEncoder) else 1,
+        labelled=task.name != Generation.name,
+        images=isinstance(encoder, ImageEncoder),
+    )
+    reads_passages = task.name == Generation.name
+    rows = encoder.passages(in_pieces(rows)) if reads_passages and isinstance(encoder, PromptEncoder) else rows
+    rows = to_judge(rows, np.random.default_rng(0)).take(slice(_MOST_PASSAGES if reads_passages else None))
+    rows, labels = with_labels(rows, task) if task.uses_labels(metric) else (rows, None)
+    if len(rows) < 2:
+        raise InputError(f"Evaluating needs at least 2 rows; {rows.origin} has {len(rows)}.")
+    measure = task.choose_metric(metric, labelled=labels is not None)
+    if isinstance(encoder, SequenceEncoder) and labels is not None:
+        rows = with_answers(rows, labels)
+    with tempfile.TemporaryDirectory(prefix="paring-") as scratch:
+        files = {"compressed": Path(folder) / MODEL_FILE}
+        quality = score = None
+        if against is not None:
+            files["original"] = _export(against, predictor, rows, Path(scratch))
+            if isinstance(encoder, SequenceEncoder) and labels is None:
+                rows = encoder.answered(Session(files["original"], serve_threads), rows, _ANSWERING_SECONDS)
+            wanted = run_rows(task.digesting(Session(files["original"], serve_threads)), encoder, rows)
+            outputs = run_rows(task.digesting(predictor.session), encoder, rows)
+            promised = predictor.manifest.report.get("quality", {})
+            floor = promised["floor"] if promised.get("metric") == measure.name else measure.floor
+            quality = Judge(task, measure, floor, wanted, labels)(outputs)
+            score = quality.compressed
+        elif labels is not None or reads_passages:
+            outputs = run_rows(task.digesting(predictor.session), encoder, rows)
+            score = measure.shown(measure.scorer(outputs, outputs if labels is None else labels)(np.arange(len(rows))))
+        del predictor  # its threads would spin on into the timing
+        sessions = {name: Session(file, serve_threads, takes_turns=True) for name, file in files.items()}
+        speeds = time_serving(sessions, encoder, rows, batch_size, _TIMING_SECONDS * len(files))
+        measured = {
+            name: Measured(name, file_megabytes(file), speeds[name], quality if name == "compressed" else None)
+            for name, file in files.items()
+        }
+    name = None if score is None else measure.name
+    return Evaluation(
+        name,
+        score,
+        len(rows),
+        measured["compressed"],
+        measured.get("original"),
+        describe_machine(serve_threads),
+    )
+
+
+def _export(model: "Model", predictor: Predictor, rows: Rows, scratch: Path) -> Path:
+    from paring.pipeline.original import choose_task, export_original
+    from paring.source.opening import open_source
+
+    source = open_source(model, predictor.task.name)
+    if choose_task(source, predictor.task.name, predictor.encoder, rows) != predictor.task:
+        raise InputError(
+            f"--against must be the model that the folder was made from, {predictor.manifest.source.name}."
+        )
+    return export_original(source, predictor.task, predictor.encoder, rows, scratch).file

@@ -1,0 +1,156 @@
+"""Everything that is read and checked before the long work starts."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paring.data.rows import Rows, read_rows
+from paring.data.split import FEWEST_TEST_ROWS, Split, split_rows, to_judge
+from paring.errors import InputError
+from paring.evaluation.verdict import margin, rows_to_prove, with_labels
+from paring.graph.capture import Batch
+from paring.hardware.table import LatencyTable, read_table
+from paring.options import DistillOptions, Options
+from paring.pipeline.original import choose_task
+from paring.runtime.encoders import Encoder
+from paring.runtime.encoding import TextEncoder
+from paring.runtime.images import ImageEncoder
+from paring.runtime.prompts import PromptEncoder, in_pieces, single_texts
+from paring.source.opening import Model, open_source
+from paring.source.source import Source
+from paring.tasks import Generation, task_named
+from paring.tasks.task import Array, Metric, Task
+from paring.train.lessons import shuffled_batches
+
+_COUNTED_ROWS = 10_000
+_SAMPLE_ROWS, _SAMPLE_BATCHES = 256, 6
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    source: Source
+    encoder: Encoder
+    task: Task
+    train: Rows
+    validation: Rows
+    test: Rows  # in random order
+    labels: Array | None  # of `test`; None if the metric compares with the original instead
+    test_is_given: bool
+    metric: Metric
+    floor: float
+    trains_on_labels: bool
+    target: LatencyTable | None
+
+
+def prepare(
+    model: Model,
+    data: Any,
+    eval_data: Any,
+    options: Options,
+    tokenizer: Any,
+    image_processor: Any,
+) -> Job:
+    if options.task:
+        task_named(options.task)
+    target = None if options.target is None else read_table(Path(options.target))
+    wants_labels = bool(options.needs_labels) or (isinstance(options, DistillOptions) and options.alpha is None)
+    source = open_source(model, options.task, tokenizer, image_processor)
+    generates, generator = source.task == Generation.name, np.random.default_rng(options.seed)
+    usual = task_named(name) if (name := options.task or source.task) else Task
+    read = partial(
+        source.table.read if source.table else read_rows,
+        text_column=options.text_column,
+        label_column=options.label_column,
+        usual_labels=usual.usual_labels,
+        images=source.image_processor is not None,
+        arrays=max(1, len(source.parameters(required=True))),
+    )
+    # Labels matter only where the checked rows come from, unless they are trained on.
+    rows = read(data, usual_columns=usual.usual_columns, labelled=(eval_data is None or wants_labels) and not generates)
+    given = (
+        None
+        if eval_data is None
+        else read(eval_data, usual_columns=rows.text_columns or usual.usual_columns, labelled=not generates)
+    )
+    if given is not None and rows.is_text and given.inputs.keys() != rows.inputs.keys():
+        raise InputError(f"{rows.origin} and {given.origin} must both hold single texts, or both pairs.")
+    encoder = source.encoder(rows, options.max_length)
+    if source.generates:
+        single_texts(rows)
+    if isinstance(encoder, PromptEncoder) and generates:
+        pieces = split_rows(in_pieces(rows), given and in_pieces(given), generator, fewest_given=1)
+        train, validation, test = map(encoder.passages, (pieces.train, pieces.validation, pieces.test))
+        split = Split(train, validation, to_judge(test, generator))
+    else:
+        sizes = {"pixels": math.prod(encoder.inputs.size)} if isinstance(encoder, ImageEncoder) else {}
+        split = split_rows(rows, None if given is None else to_judge(given, generator), generator, **sizes)
+    task = choose_task(source, options.task, encoder, split.train)
+    if task.reads_places and source.task != task.name:
+        source = replace(source, task=task.name)
+        encoder = source.encoder(rows, options.max_length)
+    has_loss = task.has_label_loss or (
+        isinstance(options, DistillOptions) and bool(options.loss) and not task.reads_places
+    )
+    if option := options.needs_labels:
+        _require_labels(option, split, task, has_loss)
+    trains_on_labels = bool(option) or (wants_labels and has_loss and with_labels(split.train, task)[1] is not None)
+    test, labels = with_labels(split.test, task) if task.uses_labels(options.metric) else (split.test, None)
+    if len(test) < FEWEST_TEST_ROWS:
+        raise InputError(
+            f"Too few labelled rows in {test.origin}: the check needs at least {FEWEST_TEST_ROWS}. "
+            f"Add some, or give --metric {task.likeness().name}."
+        )
+    metric = task.choose_metric(options.metric, labelled=labels is not None)
+    floor = metric.floor if options.max_drop is None else options.max_drop
+    if options.strict and margin(0, len(test)) > floor:
+        needed = rows_to_prove(0, 0, len(test), floor)
+        raise InputError(
+            f"--strict can't prove a floor of {floor:g} points on {len(test)} rows. "
+            + (f"Give --eval at least {needed:,}." if needed else "Raise --max-drop.")
+        )
+    return Job(
+        options,
+        source,
+        encoder,
+        task,
+        split.train,
+        split.validation,
+        test,
+        labels,
+        given is not None,
+        metric,
+        floor,
+        trains_on_labels,
+        target,
+    )
+
+
+def _require_labels(option: str, split: Split, task: Task, has_loss: bool) -> None:
+    if not has_loss:
+        raise InputError(f"{option} isn't available for {task.name}: its labels give no loss to train on.")
+    if not isinstance(task, Generation) and any(
+        with_labels(rows, task)[1] is None for rows in (split.train, split.validation)
+    ):
+        raise InputError(f"{option} needs labels, and {split.train.origin} has none or too few.")
+
+
+def sample_batches(job: Job, device: torch.device) -> list[Batch]:
+    """A few batches of the training rows, to fix scales and ranges by."""
+    generator = np.random.default_rng(job.options.seed)
+    rows = job.train.take(generator.permutation(len(job.train))[:_SAMPLE_ROWS])
+    return list(islice(shuffled_batches(rows, job.encoder, generator, device), _SAMPLE_BATCHES))
+
+
+def token_counts(job: Job, generator: np.random.Generator) -> Tensor | None:
+    """How often each token occurs in a sample of the training rows, if they are text."""
+    if not isinstance(job.encoder, TextEncoder | PromptEncoder):
+        return None
+    return torch.tensor(job.encoder.counts(job.train.take(generator.permutation(len(job.train))[:_COUNTED_ROWS])))

@@ -1,0 +1,35 @@
+"""The memory that a job needs, so that one that can't fit is refused before it starts."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from paring.errors import InputError
+from paring.pipeline.job import Job
+
+# In bytes for the libraries and batches, and in copies of the float weights.
+_LEAST, _USUAL = (0.6e9, 4), (1.2e9, 14)
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def gigabytes_needed(job: Job) -> tuple[float, float]:
+    """What no run can do with less than, and about what one that trains all the weights takes."""
+    weights = 4 * sum({it.data_ptr(): it.numel() for it in job.source.module.state_dict().values()}.values())
+    return (_LEAST[0] + _LEAST[1] * weights) / 1e9, (_USUAL[0] + _USUAL[1] * weights) / 1e9
+
+
+def gigabytes_here() -> float:
+    """That this process has, or could still get."""
+    room = psutil.virtual_memory().available + psutil.swap_memory().free + psutil.Process().memory_info().rss
+    with suppress(OSError, ValueError):
+        room = min(room, int(_CONTAINER_LIMIT.read_text()))
+    return room / 1e9
+
+
+def check_memory(job: Job) -> None:
+    if (least := gigabytes_needed(job)[0]) > (here := gigabytes_here()):
+        raise InputError(
+            f"{job.source.origin.name} needs at least {least:.1f} GB of memory, and {here:.1f} GB is free. "
+            "Close other programs, or use a larger machine."
+        )
