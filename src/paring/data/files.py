@@ -16,6 +16,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 
+from paring.data import conll
 from paring.errors import InputError, first_line
 
 LARGEST_FILE_BYTES = 20_000_000_000
@@ -173,6 +174,13 @@ def _text(path: Path) -> _Chunks:
             yield pd.DataFrame({"text": batch})
 
 
+def _conll(path: Path) -> _Chunks:
+    with path.open(encoding="utf-8-sig") as lines:
+        sentences = conll.sentences(lines)
+        while batch := list(islice(sentences, CHUNK_ROWS)):
+            yield pd.DataFrame(batch, columns=conll.COLUMNS)
+
+
 def _excel(path: Path) -> _Chunks:
     """The first sheet that holds more than a note; or else the fullest."""
     with zipfile.ZipFile(path) as archive:
@@ -209,4 +217,5 @@ _READERS: dict[str, Callable[[Path], _Chunks]] = {
     ".parquet": _parquet,
     ".xlsx": _excel,
     ".txt": _text,
+    ".conll": _conll,
 }
