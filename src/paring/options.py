@@ -34,6 +34,8 @@ class Options:
     task: str | None = None
     text_column: str | Sequence[str] | None = None
     label_column: str | None = None
+    encoding: str | None = None  # of a text file; None is UTF-8
+    no_header: bool = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
