@@ -24,7 +24,8 @@ def test_compress_opens_with_the_verdict_and_replaces_an_earlier_output(
         (0, report["verdict"].capitalize()) if report["improved"] else (3, "No gain")
     )
     assert "held out of train.csv" in report["evidence"]
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "out.paring-run"]
+    assert f"{tmp_path}/out.paring-run is private" in text
 
 
 def test_predict_prints_a_row_for_each_input_row_in_order(command, output, review_files):
@@ -79,7 +80,7 @@ def test_bad_input_is_refused_in_one_line_before_any_long_work(
 
 
 def test_users_text_stays_text_in_the_page_and_in_csv(result, capsys):
-    page = render_page(dataclasses.replace(result.report, source="<script>x</script>", notes=["<img src=x>"]), [])
+    page = render_page(dataclasses.replace(result.report, source="<script>x</script>", notes=["<img src=x>"]))
     assert "<script" not in page
     assert "&lt;img src=x&gt;" in page
     write_csv([{"label": np.array(["=1+1", "-1"], object), "score": np.array([-0.5, 1])}])

@@ -46,8 +46,8 @@ def test_a_budget_out_of_reach_ends_with_status_3_and_the_page_shows_rows_as_tex
     assert status == 3
     assert "--size 0.001 can't be met: the nearest model above the floor is 0." in " ".join(printed.split())
     assert paring.load(tmp_path / "out").manifest.report["verdict"] != "missed"
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out", "rows.csv"]
-    page = (tmp_path / "out/report.html").read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out", "out.paring-run", "rows.csv"]
+    page = (tmp_path / "out.paring-run/disagreements.html").read_text()
     assert "<td>&lt;b&gt;" in page
     assert "<b>" not in page + (tmp_path / "out/paring.json").read_text()
 

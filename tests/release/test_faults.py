@@ -1,9 +1,8 @@
 import errno
+import itertools
 import os
 import shutil
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,21 +10,10 @@ import pytest
 import safetensors
 
 import paring
-from paring.runtime.folder import claimed, publish
+from paring.runtime.folder import claimed, open_folder, publish
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 OLD, NEW = STORED / "classifier", STORED / "table"
-# It dies without any clean-up at the so-manyth copy, rename or deletion of a file.
-KILLED = """
-import itertools, os, pathlib, sys
-from paring.runtime.folder import publish
-steps = itertools.count(1)
-def die(event, _):
-    if event in ("shutil.copyfile", "os.rename", "shutil.rmtree") and next(steps) == int(sys.argv[3]):
-        os._exit(9)
-sys.addaudithook(die)
-publish(*map(pathlib.Path, sys.argv[1:3]))
-"""
 
 
 def contents(folder):
@@ -47,23 +35,56 @@ def table(tmp_path):
     return tmp_path / "rows.csv"
 
 
-@pytest.mark.parametrize(("moment", "kept"), [(-2, OLD), (2, OLD), (3, NEW), (4, NEW)])
-def test_a_kill_while_saving_leaves_one_whole_output(earlier, moment, kept):
-    copies = len(names(NEW))
-    assert subprocess.run([sys.executable, "-c", KILLED, NEW, earlier, str(copies + moment)]).returncode == 9
-    if moment == 3:  # between the two renames
-        with pytest.raises(paring.InputError, match=r"interrupted\. The model is whole in"):
-            paring.load(earlier)
-    with claimed(earlier):
-        assert contents(earlier) == contents(kept)
-    assert names(earlier.parent) == ["out"]
+def states_while(action, folder, copies):
+    """What a kill would leave: a copy of the folder from before each change that `action` makes to it."""
+    states, busy = [], False
+
+    def before(change):
+        def copy_first(*arguments, **keywords):
+            nonlocal busy
+            if not busy:
+                busy = True
+                states.append(shutil.copytree(folder, copies / str(len(states)) / "out"))
+                busy = False
+            return change(*arguments, **keywords)
+
+        return copy_first
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("mkdir", "rename", "replace", "unlink", "rmdir", "fsync"):
+            patch.setattr(os, name, before(getattr(os, name)))
+        action(folder)
+    return states
 
 
-def test_a_failed_rename_puts_the_earlier_output_back(earlier, monkeypatch):
-    rename = Path.rename
+def opened(folder):
+    open_folder(folder)
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+
+
+def test_a_kill_at_any_step_of_saving_leaves_one_whole_output(earlier, tmp_path):
+    states = states_while(lambda folder: publish(NEW, folder), earlier, tmp_path / "states")
+    outcomes = [[contents(OLD), contents(NEW)].index(opened(folder)) for folder in states]
+    assert (outcomes, set(outcomes)) == (sorted(outcomes), {0, 1})
+    for folder in states:
+        publish(NEW, folder)
+        assert (contents(folder), names(folder.parent)) == (contents(NEW), ["out"])
+
+
+def test_a_second_kill_while_the_first_is_undone_loses_nothing(earlier, tmp_path):
+    states = states_while(lambda folder: publish(NEW, folder), earlier, tmp_path / "first")
+    worst = [folder for folder in states if not (folder / "paring.json").exists()][-1]
+    states = states_while(open_folder, worst, tmp_path / "second")
+    assert len(states) > len(names(OLD))
+    assert all(opened(folder) == contents(OLD) for folder in states)
+
+
+@pytest.mark.parametrize("failing_move", range(1, len(names(OLD)) + len(names(NEW)) + 1))
+def test_a_failed_move_puts_the_earlier_output_back(earlier, monkeypatch, failing_move):
+    rename, moves = Path.rename, itertools.count(1)
 
     def failing(path, target):
-        if path.name == "new":
+        if next(moves) == failing_move:
             raise OSError("disk trouble")
         return rename(path, target)
 

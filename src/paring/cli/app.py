@@ -281,10 +281,11 @@ def _make(
     start = clock.monotonic()
     from paring.cli.display import countdown, show_forecast, show_report
     from paring.data.files import check_file
-    from paring.runtime.folder import beside, check_destination
+    from paring.runtime.folder import check_destination, source_folders
+    from paring.runtime.run_folder import CHECKPOINTS, run_folder_of
 
     # What can be refused without torch is refused before the seconds that importing it takes.
-    check_destination(output)
+    check_destination(output, source_folders(model, options))
     for path in (data, eval_data):
         if isinstance(path, Path) and not path.is_dir():
             check_file(path)
@@ -295,14 +296,16 @@ def _make(
     from paring.train.journal import Journal
 
     methods = {CompressOptions: compress, DistillOptions: distill, QuantizeOptions: quantize, ExpertOptions: experts}
-    journal = Journal(beside(output, "checkpoint"))
-    with countdown(lambda: start - journal.spent, options.seconds) as progress:
-        request: Request[Any] = Request(model, data, eval_data, options, progress, journal, start)
-        outcome = compress.forecast(request) if dry_run else made(methods[type(options)].run, request, output).report
+    method = methods[type(options)].run
+    with run_folder_of(output) as run_folder:
+        journal = Journal(run_folder / CHECKPOINTS)
+        with countdown(lambda: start - journal.spent, options.seconds) as progress:
+            request: Request[Any] = Request(model, data, eval_data, options, progress, journal, start)
+            outcome = compress.forecast(request) if dry_run else made(method, request, output).report
     if isinstance(outcome, Forecast):
         show_forecast(outcome, as_json)
         return
-    show_report(outcome, output, as_json)
+    show_report(outcome, output, run_folder, as_json)
     if outcome.unmet or not outcome.improved:
         raise typer.Exit(NOT_MET)
 
@@ -324,7 +327,7 @@ def _users_to_fix(error: Exception) -> str | None:
     # Each library that writes a file has an error of its own for this, with the system's words in it.
     if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
         return (
-            f"A disk is full ({first_line(error)}). Make room beside the output and in {tempfile.gettempdir()}, and "
+            f"A disk is full ({first_line(error)}). Make room for the output and in {tempfile.gettempdir()}, and "
             "run the same command again. Earlier outputs and checkpoints are untouched."
         )
     if isinstance(error, ImportError):

@@ -86,9 +86,11 @@ def _bar(state: Callable[[], tuple[float, str]]) -> Iterator[Callable[[str], Non
         yield progress
 
 
-def show_report(report: "Report", folder: Path, as_json: bool) -> None:
+def show_report(report: "Report", folder: Path, run_folder: Path, as_json: bool) -> None:
+    from paring.runtime.run_folder import DISAGREEMENTS_FILE
+
     if as_json:
-        show_json(report.to_dict())
+        show_json(report.to_dict() | {"run_folder": str(run_folder)})
         return
     show(
         Text(wording.headline(report), style="bold"),
@@ -99,7 +101,12 @@ def show_report(report: "Report", folder: Path, as_json: bool) -> None:
         as_table(wording.candidate_columns(report), wording.candidate_lines(report)),
         report.evidence,
         *report.notes[:4],
-        f"Wrote {folder}. The full report is {folder / 'report.html'}.",
+    )
+    # Unwrapped, so that a long path can be copied.
+    sys.stdout.write(
+        f"Wrote {folder}. The full report is {folder / 'report.html'}.\n"
+        f"The run folder {run_folder} is private, and can be deleted.\n"
+        f"Your rows on which the two models differ most are in its {DISAGREEMENTS_FILE}.\n"
     )
 
 

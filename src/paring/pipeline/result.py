@@ -16,9 +16,10 @@ from paring.pipeline.checking import Candidate, Checker
 from paring.pipeline.job import Job
 from paring.pipeline.request import Request
 from paring.report.measurements import Report
-from paring.report.page import render_page
-from paring.runtime.folder import claimed, publish
+from paring.report.page import render_disagreements, render_page
+from paring.runtime.folder import claimed, publish, source_folders
 from paring.runtime.manifest import WEIGHTS_FILE, Manifest
+from paring.runtime.run_folder import DISAGREEMENTS_FILE, run_folder_of, write_private
 from paring.source.edits import take_apart
 from paring.train.devices import choose_device
 from paring.train.team import joined
@@ -27,18 +28,24 @@ _Options = TypeVar("_Options", bound=Options)
 
 
 class Result:
-    """The compressed `model` in torch, the `report` on it, and the very files that were measured."""
+    """The compressed `model` in torch, the `report` on it, and the very files that were measured.
+
+    `run_folder` is the private folder that the last `save` wrote beside the output.
+    """
 
     def __init__(self, job: Job, chosen: Candidate, report: Report, checker: Checker) -> None:
         self.model = for_the_user(chosen.network.cpu())
         self.report = report
+        self.run_folder: Path | None = None
+        self._sources: list[Path] = []
+        self._disagreements = render_disagreements(report, checker.disagreements(chosen))
         self._files = tempfile.TemporaryDirectory(prefix="paring-")
         folder = Path(self._files.name) / "output"
         shutil.move(chosen.file.parent, folder)
         edits, tensors = take_apart(chosen.network)
         safetensors.torch.save_file(tensors, folder / WEIGHTS_FILE)
         job.source.save_companions(folder, job.encoder)
-        (folder / "report.html").write_text(render_page(report, checker.disagreements(chosen)), encoding="utf-8")
+        (folder / "report.html").write_text(render_page(report), encoding="utf-8")
         manifest = Manifest(
             task=job.task.name,
             classes=list(job.task.classes),
@@ -55,17 +62,26 @@ class Result:
         self._folder = folder
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the output folder. An earlier output there is replaced; anything else is refused."""
-        publish(self._folder, Path(folder))
-        return Path(folder)
+        """Write the output folder, and the run folder beside it.
+
+        An earlier output there is replaced, unless this model was made from it. Anything else is refused.
+        """
+        output = Path(folder)
+        with claimed(output, self._sources), run_folder_of(output) as run_folder:
+            publish(self._folder, output)
+            write_private(run_folder / DISAGREEMENTS_FILE, self._disagreements)
+        self.run_folder = run_folder
+        return output
 
 
 def made(
     method: Callable[[Request[_Options]], Result], request: Request[_Options], output: Path | None = None
 ) -> Result:
     """The checkpoints go once the result is saved there, or else is handed over."""
-    with joined(choose_device(request.options.device)), claimed(output) if output else nullcontext():
+    sources = source_folders(request.model, request.options)
+    with joined(choose_device(request.options.device)), claimed(output, sources) if output else nullcontext():
         result = method(request)
+        result._sources = sources
         if output:
             result.save(output)
         request.journal.discard()

@@ -1,4 +1,4 @@
-"""A report as one self-contained HTML page."""
+"""A report as self-contained HTML pages: one that is shipped, and a private one with the user's rows."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,10 +11,14 @@ from paring.report.pictures import BLUE, GREEN, INK, picture
 from paring.report.templates import render
 
 
-def render_page(report: Report, disagreements: Sequence[Disagreement]) -> str:
+def render_page(report: Report) -> str:
     batch_size = report.original.speeds[0].batch_size
     plot = picture(partial(_draw_candidates, report), f"Milliseconds for a batch of {batch_size}")
-    return render("page.html", report=report, wording=wording, plot=plot, disagreements=disagreements)
+    return render("page.html", report=report, wording=wording, plot=plot)
+
+
+def render_disagreements(report: Report, disagreements: Sequence[Disagreement]) -> str:
+    return render("disagreements.html", report=report, disagreements=disagreements)
 
 
 def _draw_candidates(report: Report, axes: Axes) -> None:

@@ -1,47 +1,73 @@
-"""Opening an output folder safely, and putting a finished one in place without ever losing what was there."""
+"""Opening an output folder safely, and filling one without ever losing what was there.
+
+The folder itself is never replaced: it may be a mount point, or a shell's working directory. A save copies the new
+files to `.paring-saving/new` in it, moves the earlier ones to `.paring-saving/old`, and moves the new ones up. The
+manifest is the first to leave and the last to arrive. Until it has arrived, the save can be undone.
+"""
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from paring.errors import InputError, first_line
+from paring.options import DistillOptions, Options
 from paring.runtime.manifest import MANIFEST_FILE, Manifest, read_manifest
 
-
-def beside(folder: Path, role: str) -> Path:
-    """A hidden name next to the folder."""
-    return folder.resolve().with_name(f".{folder.resolve().name}.{role}")
+_SAVING, _LOCK = ".paring-saving", ".paring-lock"
+_NO_PART_OF_AN_OUTPUT = {_SAVING, _LOCK, "lost+found"}  # a fresh volume has the last
 
 
 def is_inside(path: Path, folder: Path) -> bool:
     return path.resolve().is_relative_to(folder.resolve())
 
 
+def nearest_existing(path: Path) -> Path:
+    path = path.resolve()
+    return next(place for place in (path, *path.parents) if place.exists())
+
+
 def open_folder(folder: Path) -> Manifest:
     """Its manifest, once it is clear that reading its files leads nowhere else."""
-    if not folder.exists() and (waiting := _left_by_a_kill(folder)):
-        raise InputError(f"Saving {folder} was interrupted. The model is whole in {waiting}: move it to {folder}.")
-    for path in folder.rglob("*") if (folder / MANIFEST_FILE).exists() else ():
-        if not is_inside(path, folder):
-            raise InputError(f"{path} is a link to a place outside its folder. If you trust it, copy it with cp -rL.")
+    _recover(folder)
+    if (folder / MANIFEST_FILE).exists():
+        _check_links(folder)
     return read_manifest(folder)
 
 
-def check_destination(folder: Path) -> None:
-    """Refuse anything but a new folder, an empty one, or an earlier output with nothing added to it."""
-    parent = next(path for path in folder.resolve().parents if path.exists()) if folder.resolve().parents else folder
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"The output can't be written: {parent} is not a writable folder.")
+def _check_links(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if not is_inside(path, folder):
+            raise InputError(f"{path} is a link to a place outside its folder. If you trust it, copy it with cp -rL.")
+
+
+def source_folders(model: object, options: Options) -> list[Path]:
+    """The folders that a job's model and its student are read from."""
+    names = (model, options.student if isinstance(options, DistillOptions) else None)
+    return [Path(name).resolve() for name in names if isinstance(name, str | os.PathLike) and Path(name).is_dir()]
+
+
+def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
+    """Refuse anything but a new folder, an empty one, or an earlier output with nothing added to it.
+
+    `sources` are the folders of the models that the output is made from.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"The output {folder} is a file. Name a new or empty folder.")
+    place = nearest_existing(folder)
+    if not place.is_dir() or not os.access(place, os.W_OK):
+        raise InputError(f"The output can't be written: {place} is not a writable folder.")
     if not folder.exists():
         return
-    if not folder.is_dir():
-        raise InputError(f"The output {folder} is a file. Name a new or empty folder.")
-    own = {MANIFEST_FILE, *read_manifest(folder).files} if (folder / MANIFEST_FILE).is_file() else set()
-    if foreign := sorted(path.name for path in folder.iterdir() if path.name not in own):
+    if any(source.exists() and source.samefile(folder) for source in sources):
+        raise InputError(f"The output {folder} would replace the model that it is made from. Name another folder.")
+    _recover(folder)
+    own = _listed(folder) if (folder / MANIFEST_FILE).is_file() else set()
+    if foreign := sorted(path.name for path in _entries(folder) if path.name not in own):
         raise InputError(f"The output folder {folder} already holds {', '.join(foreign[:3])}. Name a new or empty one.")
 
 
@@ -73,46 +99,103 @@ def alone_in(folder: Path, lock_file: Path) -> Iterator[None]:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path, sources: Iterable[Path] = ()) -> Iterator[None]:
     """The folder may be written, and no other run will write it meanwhile."""
-    check_destination(folder)
-    with alone_in(folder, beside(folder, "lock")):
-        _end_saving(folder)
+    check_destination(folder, sources)
+    place = folder.resolve()
+    # Beside the folder if possible, so that a run which is killed leaves the folder as it was.
+    can_write_beside = os.access(nearest_existing(place.parent), os.W_OK)
+    with alone_in(folder, place.with_name(f".{place.name}.lock") if can_write_beside else place / _LOCK):
         yield
 
 
 def publish(finished: Path, folder: Path) -> None:
-    """Copy `finished` beside `folder`, and only then let it take that name."""
-    folder = folder.resolve()
+    """Put copies of the files in `finished` in place of those in `folder`."""
     with claimed(folder):
-        new, old = beside(folder, "saving") / "new", beside(folder, "saving") / "old"
+        folder, is_new = folder.resolve(), not folder.exists()
         try:
-            new.mkdir(parents=True)
-            for file in finished.rglob("*"):
-                _copy_to_disk(file, new / file.relative_to(finished))
-            if folder.exists():
-                folder.rename(old)
-            new.rename(folder)
+            with alone_in(folder, folder / _LOCK):  # this makes a new folder
+                _end_saving(folder)
+                try:
+                    _stage(finished, folder)
+                    _swap(folder)
+                finally:
+                    _end_saving(folder)
         finally:
-            if old.exists() and not folder.exists():
-                old.rename(folder)
-            _end_saving(folder)
+            if is_new and folder.exists() and not any(folder.iterdir()):
+                folder.rmdir()
 
 
-def _copy_to_disk(source: Path, target: Path) -> None:
-    target.parent.mkdir(exist_ok=True)
-    if source.is_file():
-        with shutil.copyfile(source, target).open("r+b") as file:
-            os.fsync(file)
+def _stage(finished: Path, folder: Path) -> None:
+    new = folder / _SAVING / "new"
+    new.parent.mkdir(mode=0o700)
+    new.mkdir()
+    for source in sorted(finished.rglob("*")):
+        name = source.relative_to(finished)
+        if source.is_dir():
+            (new / name).mkdir()
+        else:
+            with shutil.copyfile(source, new / name).open("r+b") as file:
+                os.fsync(file)
+        # A name that the earlier output lacks gets the access of that output's manifest or folder.
+        stand_in = folder if source.is_dir() else folder / MANIFEST_FILE
+        if (earlier := folder / name).exists() or (earlier := stand_in).exists():
+            _copy_access(earlier, new / name)
 
 
-def _left_by_a_kill(folder: Path) -> Path | None:
-    """The new output, if the old one had already made way for it."""
-    saving = beside(folder, "saving")
-    return saving / "new" if (saving / "old").exists() and (saving / "new").exists() else None
+def _copy_access(earlier: Path, path: Path) -> None:
+    wanted, given = earlier.stat(), path.stat()
+    if (wanted.st_uid, wanted.st_gid) != (given.st_uid, given.st_gid):
+        with suppress(OSError):  # it takes a member to give the group, and root to give the owner
+            os.chown(path, -1, wanted.st_gid)
+            os.chown(path, wanted.st_uid, -1)
+    if wanted.st_mode != given.st_mode:
+        path.chmod(stat.S_IMODE(wanted.st_mode))
+
+
+def _swap(folder: Path) -> None:
+    new, old = folder / _SAVING / "new", folder / _SAVING / "old"
+    old.mkdir()
+    _move(reversed(_entries(folder)), old)
+    _move(_entries(new), folder)
+
+
+def _is_half_swapped(folder: Path) -> bool:
+    return (folder / _SAVING / "old").exists() and (folder / _SAVING / "new" / MANIFEST_FILE).exists()
 
 
 def _end_saving(folder: Path) -> None:
-    if not folder.exists() and (waiting := _left_by_a_kill(folder)):
-        waiting.rename(folder.resolve())
-    shutil.rmtree(beside(folder, "saving"), ignore_errors=True)
+    """Undo a save that isn't complete, and clear up. A kill in here leaves a state that it can go on from."""
+    new, old = folder / _SAVING / "new", folder / _SAVING / "old"
+    if _is_half_swapped(folder):
+        arrived = _listed(new) - {path.name for path in _entries(new)}
+        _move([path for path in _entries(folder) if path.name in arrived], new)
+        _move(_entries(old), folder)
+        old.rmdir()
+    shutil.rmtree(folder / _SAVING, ignore_errors=True)
+
+
+def _recover(folder: Path) -> None:
+    """Put the earlier output back, if a kill came while the files changed places."""
+    if not _is_half_swapped(folder):
+        return
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"Saving {folder} was interrupted. Open it once with the right to write, which restores it.")
+    _check_links(folder)
+    with alone_in(folder, folder.resolve() / _LOCK):
+        _end_saving(folder)
+
+
+def _listed(folder: Path) -> set[str]:
+    return {MANIFEST_FILE, *read_manifest(folder).files}
+
+
+def _entries(folder: Path) -> list[Path]:
+    """What is in it, with the manifest last."""
+    paths = [path for path in folder.iterdir() if path.name not in _NO_PART_OF_AN_OUTPUT]
+    return sorted(paths, key=lambda path: (path.name == MANIFEST_FILE, path.name))
+
+
+def _move(paths: Iterable[Path], folder: Path) -> None:
+    for path in paths:
+        path.rename(folder / path.name)
