@@ -1,45 +1,87 @@
-"""How often each verdict is given when the true loss is known. It needs the `cifar-compress` case's output."""
+"""How often the whole choice along a path of candidates is wrong, and how far it gets, by simulation."""
 
-import tempfile
 from collections import Counter
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
-from commands import HERE
 from tables import DOCS, table, write_section
-from teachers import cifar_file, cifar_teacher
 
-import paring
-from paring.data.rows import read_rows
-from paring.evaluation.verdict import Judge, with_labels
-from paring.pipeline.original import export_original
-from paring.runtime.encoders import run_rows
-from paring.runtime.session import Session
-from paring.source.opening import open_source
+from paring.evaluation.sequence import check_in_order
+from paring.evaluation.verdict import Judge
+from paring.tasks import Classification
 
-SAMPLES = 1000
-ROWS = (872, 5000)
-FLOORS = {"1.5 floors": 1 / 1.5, "1.05 floors": 1 / 1.05, "0.95 floors": 1 / 0.95, "0.5 floors": 2.0}
-VERDICTS = ("proven", "likely", "missed")
+TASK = Classification(("negative", "positive"))
+ORIGINAL_ERROR = 0.09
+CANDIDATES = 30
+JUST_OVER = 1.01  # floors
+
+
+@dataclass(frozen=True)
+class Case:
+    metric: str
+    rows: int
+    floor: float  # in points
+    changed: float  # the share of the answers that differ from the original's, where the true loss meets the floor
+    draws: int = 2000
+
+
+CASES = [
+    Case("accuracy", 200, 1.0, 0.02),
+    Case("accuracy", 872, 1.0, 0.01),
+    Case("accuracy", 872, 1.0, 0.02),
+    Case("accuracy", 872, 1.0, 0.05),
+    Case("accuracy", 5000, 1.0, 0.05),
+    Case("agreement", 872, 3.0, 0.03),
+    Case("macro-f1", 872, 1.0, 0.03, draws=500),
+]
+
+
+def choose(case: Case, path: np.ndarray, generator: np.random.Generator) -> tuple[float, str]:
+    """Draws test rows, and gives the true loss in floors and the verdict of the last candidate that holds.
+
+    `path` has each candidate's true loss. As in a cascade with nested thresholds, each changes all the answers
+    that the one before it does, and a few more.
+    """
+    labels = generator.integers(2, size=case.rows)
+    wrong = generator.random(case.rows) < ORIGINAL_ERROR
+    original = labels ^ wrong
+    if case.metric == "agreement":
+        rates = np.full(case.rows, case.changed)
+    else:
+        gained, lost = (case.changed - case.floor / 100) / 2, (case.changed + case.floor / 100) / 2
+        rates = np.where(wrong, gained / ORIGINAL_ERROR, lost / (1 - ORIGINAL_ERROR))
+    changes_at = generator.random(case.rows) / np.maximum(rates, 1e-12)
+    metric = TASK.choose_metric(case.metric, labelled=True)
+    judge = Judge(TASK, metric, case.floor, np.eye(2)[original], None if case.metric == "agreement" else labels)
+    held, _ = check_in_order(path, lambda loss: judge(np.eye(2)[original ^ (changes_at < loss)]))
+    return (path[len(held) - 1], held[-1].verdict) if held else (0.0, "original")
+
+
+def measure(case: Case) -> list[str]:
+    generator = np.random.default_rng(0)
+    # The worst path for the promise has candidates just over the floor, and this one ends in ten of them.
+    path = np.append(np.linspace(0, 1, CANDIDATES - 9)[1:] * 0.99, np.linspace(JUST_OVER, 1.1, 10))
+    choices = [choose(case, path, generator) for _ in range(case.draws)]
+    wrong = Counter(verdict for loss, verdict in choices if loss > 1)
+    losses = np.array([loss for loss, _ in choices])
+    shares = [wrong["proven"] / case.draws, wrong.total() / case.draws, np.mean(losses > 0.24), np.mean(losses > 0.49)]
+    conditions = [case.metric, f"{case.rows:,}", f"{case.floor:g}", f"{100 * case.changed:g}"]
+    return [*conditions, *(f"{100 * share:.1f}" for share in shares), f"{np.median(losses):.2f}"]
 
 
 def main() -> None:
-    predictor = paring.load(HERE / "work/cifar-compress/output")
-    task, encoder, metric = predictor.task, predictor.encoder, predictor.task.metrics()[0]
-    rows, labels = with_labels(read_rows(cifar_file("test"), images=True), task)
-    with tempfile.TemporaryDirectory() as scratch:
-        file = export_original(open_source(cifar_teacher(), None), task, encoder, rows, Path(scratch)).file
-        original, outputs = (run_rows(it, encoder, rows) for it in (Session(file), predictor.session))
-    loss, generator, lines = Judge(task, metric, 0, original, labels).drop(outputs), np.random.default_rng(0), []
-    for size in ROWS:
-        for name, factor in FLOORS.items():
-            samples = (generator.integers(len(rows), size=size) for _ in range(SAMPLES))
-            counts = Counter(
-                Judge(task, metric, loss * factor, original[it], labels[it])(outputs[it]).verdict for it in samples
-            )
-            lines.append([name, f"{size:,}", *(f"{100 * counts[it] / SAMPLES:.1f}" for it in VERDICTS)])
-    columns = ["The true loss is", "Rows", *(f"{it.capitalize()}, %" for it in VERDICTS)]
-    write_section(DOCS / "benchmarks.md", "verdicts", table(columns, lines))
+    columns = [
+        "Metric",
+        "Rows",
+        "Floor",
+        "Answers changed at the floor, %",
+        "Wrongly proven, %",
+        "Wrongly proven or likely, %",
+        "Gets to 0.25 floors, %",
+        "Gets to 0.5 floors, %",
+        "Median true loss, floors",
+    ]
+    write_section(DOCS / "benchmarks.md", "verdicts", table(columns, list(map(measure, CASES))))
 
 
 if __name__ == "__main__":

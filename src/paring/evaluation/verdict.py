@@ -9,36 +9,36 @@ from numpy.typing import NDArray
 from scipy.special import bdtrc
 
 from paring.data.rows import Rows
-from paring.report.measurements import Quality, Verdict
-from paring.tasks.task import Array, Metric, Scorer, Task, all_finite
+from paring.evaluation.counts import Disagreements, PairedCounts
+from paring.evaluation.jackknife import Estimate, replicates
+from paring.report.measurements import Agreement, Quality, Verdict
+from paring.tasks.task import Array, Mean, Metric, Scorer, Task, Weighted, all_finite
 
-_Z = 1.645  # one-sided 95%
-_RESAMPLES = 300
+CONFIDENCES: dict[Verdict, float] = {"proven": 0.95, "likely": 0.8}
 _WORST_COST = 1e9
+_MOST_SENSIBLE_ROWS = 1e7
 # A class is harmed if it loses most of its rows, or significantly more than this many times the floor.
 _CLASS_FLOOR_FACTOR = 5
 _LEAST_CLASS_FLOOR = 10.0
 _FEWEST_CLASS_ROWS = 4
 
-
-def margin(standard_error: float, rows: int, counted: bool = True) -> float:
-    """From a drop in points to its upper bound.
-
-    Where rows are `counted`, added terms of about one row each make this follow the exact Poisson limit when
-    few of them differ: with none, it is the familiar 3 / rows.
-    """
-    one_row = 100 / rows * counted
-    return _Z * math.hypot(standard_error, one_row) + 1.35 * one_row
+Evidence = Disagreements | PairedCounts | Estimate
 
 
-def rows_to_prove(drop: float, standard_error: float, rows: int, floor: float, counted: bool = True) -> int | None:
-    """About how many rows would bring the bound within the floor; None if no sensible number would."""
-    needed = float(rows)
-    while drop + margin(standard_error * math.sqrt(rows / needed), round(needed), counted) > floor:
-        needed *= 1.05
-        if needed > 1e7:
+def rows_needed(evidence: Evidence, rows: int, floor: float, verdict: Verdict) -> int | None:
+    """About how many rows like these would give that verdict; None if no sensible number would."""
+    scale = 1.05
+    while evidence.bound(CONFIDENCES[verdict], scale) > floor / 100:
+        scale *= 1.05 if scale < 100 else 2
+        if scale * rows > _MOST_SENSIBLE_ROWS:
             return None
-    return int(float(f"{needed * 1.04:.2g}"))
+    step = 10 ** max(0, int(math.log10(scale * rows)) - 1)
+    return math.ceil(scale * rows / step) * step
+
+
+def fewest_rows(floor: float, verdict: Verdict) -> float:
+    """With fewer rows, even a candidate that answers all of them as the original does can't get that verdict."""
+    return math.ceil(-math.log(1 - CONFIDENCES[verdict]) * 100 / floor) if floor else math.inf
 
 
 def has_label(rows: Rows) -> NDArray[np.bool_]:
@@ -60,71 +60,151 @@ def with_labels(rows: Rows, task: Task) -> tuple[Rows, Array | None]:
 
 @dataclass(frozen=True)
 class Judge:
-    """With `labels` of None, the metric is a likeness to the `original` outputs."""
+    """With `labels` of None, the metric is a likeness to the `original` outputs.
+
+    If there is a `doubt`, a sentence on why these rows can't tell a good candidate from a bad one, none holds.
+    """
 
     task: Task
     metric: Metric
     floor: float
     original: Array
     labels: Array | None
+    doubt: str | None = None
 
     def drop(self, outputs: Array) -> float:
-        rows = np.arange(len(outputs))
-        return self.metric.loss(self._before(rows), self._scorer(outputs)(rows))
+        return self.metric.loss(self.original_score, self._scorer(outputs)(self._rows))
 
     def __call__(self, outputs: Array) -> Quality:
-        count = len(outputs)
         usable = all_finite(outputs)
         after = self._scorer(outputs) if usable else lambda _: _WORST_COST * self.metric.relative
-        scores = [scorer(np.arange(count)) for scorer in (self._before, after)]
-        original, compressed = map(self.metric.shown, scores)
-        drop = round(self.metric.loss(*scores), 9)
-        generator = np.random.default_rng(0)
-        resamples = (generator.integers(count, size=count) for _ in range(_RESAMPLES))
-        standard_error = float(np.nanstd([self.metric.loss(self._before(rows), after(rows)) for rows in resamples]))
-        # The original itself needs no statistics.
-        counted = not self.metric.relative
-        bound = 0.0 if outputs is self.original else drop + margin(standard_error, count, counted)
+        score = after(self._rows)
+        drop = round(self.metric.loss(self.original_score, score), 9)
+        evidence = self._evidence(after)
         harmed = self._harmed_classes(outputs)
-        verdict: Verdict = "proven" if bound <= self.floor else "likely"
-        if harmed or not usable or not drop <= self.floor:
+        agreement = self._agreement(outputs) if usable else None
+
+        verdict: Verdict
+        if outputs is self.original:
+            verdict = "proven"
+        elif harmed or not usable or not drop <= self.floor or (agreement and not agreement.holds):
             verdict = "missed"
-        needed = rows_to_prove(drop, standard_error, count, self.floor, counted) if verdict == "likely" else None
-        unit = "percent" if self.metric.relative else "points"
-        closeness = self.task.closeness(outputs, self.original) if usable else {}
+        else:
+            verdict = "inconclusive" if self.doubt else self._surest_verdict(evidence)
+        needed = None
+        if verdict in ("likely", "inconclusive") and not self.doubt:
+            needed = rows_needed(evidence, len(outputs), self.floor, "proven")
+        bound = 0.0 if outputs is self.original else evidence.bound(CONFIDENCES["proven"])
         return Quality(
-            self.metric.name,
-            original,
-            compressed,
-            drop,
-            bound,
-            self.floor,
-            verdict,
-            count,
-            needed,
-            harmed,
-            unit,
-            closeness,
+            metric=self.metric.name,
+            original=self.metric.shown(self.original_score),
+            compressed=self.metric.shown(score),
+            drop=drop,
+            bound=min(round(100 * bound, 9), _WORST_COST),
+            floor=self.floor,
+            verdict=verdict,
+            rows=len(outputs),
+            rows_to_prove=needed,
+            harmed_classes=harmed,
+            unit="percent" if self.metric.relative else "points",
+            closeness=self.task.closeness(outputs, self.original) if usable else {},
+            agreement=agreement,
+            doubt=None if outputs is self.original else self.doubt,
         )
+
+    def rows_lacking(self, verdict: Verdict) -> float | None:
+        """About how many rows a perfect copy of the original would need for that verdict; None if these will do."""
+        evidence = self._evidence(self._before)
+        if evidence.bound(CONFIDENCES[verdict]) <= self.floor / 100:
+            return None
+        return rows_needed(evidence, len(self.original), self.floor, verdict) or math.inf
+
+    @cached_property
+    def original_score(self) -> float:
+        return self._before(self._rows)
+
+    @cached_property
+    def _rows(self) -> Array:
+        return np.arange(len(self.original))
 
     @cached_property
     def _before(self) -> Scorer:
         return self._scorer(self.original)
 
+    @cached_property
+    def _replicates_before(self) -> Array:
+        return replicates(self._before, len(self._rows))
+
     def _scorer(self, outputs: Array) -> Scorer:
         return self.metric.scorer(outputs, self.original if self.labels is None else self.labels)
 
+    def _surest_verdict(self, evidence: Evidence) -> Verdict:
+        for verdict, confidence in CONFIDENCES.items():
+            if evidence.bound(confidence) <= self.floor / 100:
+                return verdict
+        return "inconclusive"
+
+    def _evidence(self, after: Scorer) -> Evidence:
+        before, count = self._before, len(self._rows)
+        if isinstance(before, Mean) and isinstance(after, Mean) and before.counts_rows and after.counts_rows:
+            lost = int((before.per_row > after.per_row).sum())
+            gained = int((before.per_row < after.per_row).sum())
+            if self.labels is None:
+                return Disagreements(lost, count)
+            return PairedCounts(lost, gained, count, self.floor / 100)
+        if isinstance(before, Weighted):
+            row_weight = before.row_weight
+        elif self.metric.relative:
+            row_weight = 0.0  # perplexity sums many predictions a row, and all of them change a little
+        else:
+            row_weight = 1 / count
+        replicates_after = self._replicates_before if after is before else replicates(after, count)
+        losses = np.array(list(map(self.metric.loss, self._replicates_before, replicates_after)))
+        return Estimate.of(self.metric.loss(self.original_score, after(self._rows)) / 100, losses / 100, row_weight)
+
+    def _agreement(self, outputs: Array) -> Agreement | None:
+        """This catches a candidate that answers differently, though its score happens to match."""
+        fidelity = self.task.fidelity()
+        if fidelity.relative or fidelity.name == self.metric.name:
+            return None
+        scorer = fidelity.scorer(outputs, self.original)
+        value = scorer(self._rows)
+        # A sound candidate differs on up to as many rows as the original gets wrong.
+        allowed = self._original_error + fidelity.floor * max(1, self.floor / self.metric.floor) / 100
+        least = max(0.0, 1 - allowed)
+        holds = allowed >= 1 or value >= least
+        if not holds:
+            # Chance alone must not fail it, so the upper bound is what counts.
+            estimate = Estimate.of(value, replicates(scorer, len(outputs)), 0.0)
+            holds = estimate.bound(CONFIDENCES["proven"]) >= least
+        return Agreement(fidelity.name, 100 * value, 100 * least, holds)
+
+    @cached_property
+    def _original_error(self) -> float:
+        if self.labels is None:
+            return 0.0
+        usual = next((metric for metric in self.task.metrics() if not metric.relative), self.metric)
+        return 1 - usual.scorer(self.original, self.labels)(self._rows)
+
+    @cached_property
+    def _class_labels(self) -> Array:
+        return self.task.as_labels(self.original) if self.labels is None else self.labels
+
+    @cached_property
+    def _class_hits_before(self) -> dict[str, NDArray[np.bool_]]:
+        return self.task.class_hits(self.original, self._class_labels) if self.task.classes else {}
+
     def _harmed_classes(self, outputs: Array) -> list[str]:
-        if not self.task.classes:
-            return []
-        labels = self.task.as_labels(self.original) if self.labels is None else self.labels
-        before, after = (self.task.class_hits(given, labels) for given in (self.original, outputs))
+        before = self._class_hits_before
         allowed = max(_LEAST_CLASS_FLOOR, _CLASS_FLOOR_FACTOR * self.floor) / 100
+        if not before or allowed >= 1:
+            return []
+        after = self.task.class_hits(outputs, self._class_labels)
         harmed = []
         for name, hits in before.items():
             right = int(hits.sum())
             lost = right - int(after[name].sum())
-            if allowed >= 1 or lost <= 0:
+            if lost <= 0:
                 continue
             vanishing = right >= _FEWEST_CLASS_ROWS and lost > max(0.5, allowed) * right
             if vanishing or bdtrc(lost - 1, len(hits), allowed) < 0.05 / len(before):

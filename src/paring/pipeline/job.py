@@ -14,7 +14,7 @@ from torch import Tensor
 from paring.data.rows import Rows, read_rows
 from paring.data.split import FEWEST_TEST_ROWS, Split, split_rows, to_judge
 from paring.errors import InputError
-from paring.evaluation.verdict import margin, rows_to_prove, with_labels
+from paring.evaluation.verdict import fewest_rows, with_labels
 from paring.graph.capture import Batch
 from paring.hardware.table import LatencyTable, read_table
 from paring.options import DistillOptions, Options
@@ -110,11 +110,10 @@ def prepare(
         )
     metric = task.choose_metric(options.metric, labelled=labels is not None)
     floor = metric.floor if options.max_drop is None else options.max_drop
-    if options.strict and margin(0, len(test)) > floor:
-        needed = rows_to_prove(0, 0, len(test), floor)
+    if options.strict and len(test) < (needed := fewest_rows(floor, "proven")):
         raise InputError(
             f"--strict can't prove a floor of {floor:g} points on {len(test)} rows. "
-            + (f"Give --eval at least {needed:,}." if needed else "Raise --max-drop.")
+            + (f"Give --eval at least {needed:,}." if floor else "Raise --max-drop.")
         )
     return Job(
         options,

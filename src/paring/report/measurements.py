@@ -9,7 +9,18 @@ from paring.runtime.recipe import Recipe
 from paring.runtime.routing import Routing
 from paring.runtime.timing import Speed
 
-Verdict = Literal["proven", "likely", "missed"]
+# "inconclusive": the estimate is within the floor, but the rows can't show that the true loss is.
+Verdict = Literal["proven", "likely", "inconclusive", "missed"]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How closely the answers follow the original's, from 0 to 100, where the metric itself doesn't say."""
+
+    metric: str
+    value: float
+    least: float
+    holds: bool  # false if the value is significantly under the least
 
 
 @dataclass(frozen=True)
@@ -24,10 +35,16 @@ class Quality:
     floor: float
     verdict: Verdict
     rows: int
-    rows_to_prove: int | None  # for "likely": how many rows would prove the same estimate
+    rows_to_prove: int | None  # for "likely" and "inconclusive": how many rows would prove the same estimate
     harmed_classes: list[str]
     unit: str  # of the drop, its bound and the floor: "points" lost, or "percent" of a rise
     closeness: dict[str, float]  # finer figures of likeness to the original
+    agreement: Agreement | None = None
+    doubt: str | None = None  # why these rows can't tell a good candidate from a bad one
+
+    @property
+    def holds(self) -> bool:
+        return self.verdict in ("proven", "likely")
 
 
 @dataclass(frozen=True)

@@ -25,12 +25,21 @@ def explain(quality: Quality) -> str:
     change = f"{abs(quality.drop):.2f} {quality.unit} {'lower' if lower else 'higher'}"
     text = (
         f"On {quality.rows:,} rows, {quality.metric} is {change if quality.drop else 'unchanged'}; the floor allows "
-        f"a loss of {quality.floor:g}. With 95% confidence the loss is at most {quality.bound:.2f}."
+        f"a loss of {quality.floor:g}."
     )
+    if quality.doubt:
+        text += f" There is no verdict on other rows. {quality.doubt}"
+    else:
+        text += f" With 95% confidence the loss is at most {quality.bound:.2f}."
+        if quality.verdict == "inconclusive":
+            text += " These rows are too few to say that it is within the floor."
     if quality.rows_to_prove:
         text += f" About {quality.rows_to_prove:,} rows would prove it."
     if quality.harmed_classes:
         text += f" These classes lose far more: {', '.join(quality.harmed_classes)}."
+    if agreement := quality.agreement:
+        text += f" Its {agreement.metric} with the original is {agreement.value:.1f}"
+        text += "." if agreement.holds else f", and a faithful copy's would be at least {agreement.least:.1f}."
     return text
 
 

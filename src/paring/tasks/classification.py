@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from paring.errors import InputError
-from paring.tasks.task import Array, Metric, Scorer, Task, kl_divergence, mean_of
+from paring.tasks.task import Array, Metric, Scorer, Task, Weighted, kl_divergence, mean_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,8 +20,15 @@ _TEMPERATURE = 2.0
 
 def class_numbers(typed: list[Any], classes: tuple[str, ...], origin: str) -> list[int]:
     """Labels matched to the model's classes by name; or, if all are whole numbers, taken as positions."""
-    keys = [str(label).strip().casefold().removesuffix(".0") for label in typed]
-    by_name = {name.strip().casefold(): number for number, name in enumerate(classes)}
+    # Letter case is ignored, unless it is all that tells two classes apart.
+    spellings = Counter(name.casefold() for name in {name.strip() for name in classes})
+
+    def key(name: Any) -> str:
+        text = str(name).strip()
+        return (text if spellings[text.casefold()] > 1 else text.casefold()).removesuffix(".0")
+
+    keys = list(map(key, typed))
+    by_name = {key(name): number for number, name in enumerate(classes)}
     # A class with several names, as in "tench, Tinca tinca", answers to each that no other class has.
     synonyms = [(part.strip(), number) for number, name in enumerate(classes) for part in name.casefold().split(",")]
     uses = Counter(name for name, _ in synonyms)
@@ -41,16 +49,28 @@ def class_numbers(typed: list[Any], classes: tuple[str, ...], origin: str) -> li
     )
 
 
+def confusion_matrix(actual: Array, predicted: Array, classes: int) -> Array:
+    return np.bincount(actual * classes + predicted, minlength=classes**2).reshape(classes, classes)
+
+
+def _by_class(scorer: Scorer, class_rows: Array) -> Scorer:
+    """In a mean over classes, a row of the rarest one weighs most."""
+    present = class_rows[class_rows > 0]
+    return Weighted(scorer, 1 / float(len(present) * present.min()) if len(present) else 1.0)
+
+
 def class_average(predicted: Array, actual: Array, score: Callable[[Array, Array, Array], Array]) -> Scorer:
     """The mean over the classes present of score(hits, predicted, actual), from two (rows, classes) masks."""
+    count, classes = actual.shape
+    marks = [np.nonzero(mask) for mask in (predicted & actual, predicted, actual)]
 
     def scorer(rows: Array) -> float:
-        guesses, truths = predicted[rows], actual[rows]
-        present = truths.any(0)
-        counts = ((guesses & truths).sum(0), guesses.sum(0), truths.sum(0))
-        return float(score(*(count[present] for count in counts)).mean()) if present.any() else 0.0
+        times = np.bincount(rows, minlength=count)
+        hits, guesses, truths = (np.bincount(columns, times[lines], classes) for lines, columns in marks)
+        present = truths > 0
+        return float(score(hits[present], guesses[present], truths[present]).mean()) if present.any() else 0.0
 
-    return scorer
+    return _by_class(scorer, actual.sum(0))
 
 
 def f1(hits: Array, predicted: Array, actual: Array) -> Array:
@@ -59,16 +79,23 @@ def f1(hits: Array, predicted: Array, actual: Array) -> Array:
 
 def area_under_curve(scores: Array, actual: Array) -> Scorer:
     """One class against the rest, averaged over the classes that have rows on both sides."""
-    from scipy.stats import rankdata
+    columns = []  # sorted once, since the scorer is called on many subsets
+    for score, positive in zip(scores.T, actual.T, strict=True):
+        if positive.any():
+            negatives = np.flatnonzero(~positive)[np.argsort(score[~positive])]
+            below, not_above = (np.searchsorted(score[negatives], score[positive], side) for side in ("left", "right"))
+            columns.append((np.flatnonzero(positive), negatives, below, not_above))
 
     def scorer(rows: Array) -> float:
-        truths = actual[rows]
-        positives = truths.sum(0)
-        pairs = positives * (len(rows) - positives)
-        wins = (rankdata(scores[rows], axis=0) * truths).sum(0) - positives * (positives + 1) / 2
-        return float((wins[pairs > 0] / pairs[pairs > 0]).mean()) if pairs.any() else 0.5
+        times = np.bincount(rows, minlength=len(scores))
+        areas = []
+        for positives, negatives, below, not_above in columns:
+            beaten = np.append(0, times[negatives].cumsum())
+            if pairs := times[positives].sum() * beaten[-1]:
+                areas.append(times[positives] @ (beaten[below] + beaten[not_above]) / 2 / pairs)
+        return float(np.mean(areas)) if areas else 0.5
 
-    return scorer
+    return _by_class(scorer, actual.sum(0))
 
 
 def probabilities(logits: Array) -> Array:
@@ -77,48 +104,70 @@ def probabilities(logits: Array) -> Array:
 
 
 class Classification(Task):
+    """Outputs with one name, as ImageNet's two cranes, are one class: a label or an answer can't tell them apart."""
+
     name = "classification"
+
+    @cached_property
+    def _namesakes(self) -> Array:
+        """For each output, the first one with its name."""
+        _, firsts, names = np.unique(self.classes, return_index=True, return_inverse=True)
+        return firsts[names]
 
     def predict(self, outputs: Array) -> Array:
         return np.array(self.classes, object)[outputs.argmax(1)]
 
     def as_labels(self, outputs: Array) -> Array:
-        return outputs.argmax(1)
+        return self._namesakes[outputs.argmax(1)]
 
     def columns(self, outputs: Array) -> dict[str, Array]:
         return {"label": self.predict(outputs), "score": probabilities(outputs).max(1)}
 
     def read_labels(self, labels: Array, origin: str) -> Array:
-        return np.array(class_numbers(list(labels), self.classes, origin))
+        return self._namesakes[class_numbers(list(labels), self.classes, origin)]
 
     def metrics(self) -> list[Metric]:
-        def masks(outputs: Array, labels: Array) -> tuple[Array, Array]:
-            classes = np.arange(outputs.shape[1])
-            return outputs.argmax(1)[:, None] == classes, labels[:, None] == classes
+        def mask(numbers: Array) -> Array:
+            return numbers[:, None] == np.arange(len(self.classes))
+
+        def averaged(score: Callable[[Array, Array, Array], Array]) -> Callable[[Array, Array], Scorer]:
+            return lambda outputs, labels: class_average(mask(self.as_labels(outputs)), mask(labels), score)
+
+        def auc(outputs: Array, labels: Array) -> Scorer:
+            by_name = np.zeros(outputs.shape)
+            np.add.at(by_name.T, self._namesakes, probabilities(outputs).T)
+            return area_under_curve(by_name, mask(labels))
 
         return [
-            Metric("accuracy", lambda outputs, labels: mean_of(outputs.argmax(1) == labels)),
-            Metric("macro-f1", lambda *both: class_average(*masks(*both), f1)),
-            Metric("recall", lambda *both: class_average(*masks(*both), lambda hits, _, actual: hits / actual)),
-            Metric("auc", lambda out, labels: area_under_curve(probabilities(out), masks(out, labels)[1])),
+            Metric("accuracy", lambda outputs, labels: mean_of(self.as_labels(outputs) == labels)),
+            Metric("macro-f1", averaged(f1)),
+            Metric("recall", averaged(lambda hits, _, actual: hits / actual)),
+            Metric("auc", auc),
         ]
 
     def likeness(self) -> Metric:
-        return Metric("agreement", lambda outputs, original: mean_of(outputs.argmax(1) == original.argmax(1)), 3.0)
+        return Metric("agreement", lambda outputs, original: mean_of(self._agree(outputs, original)), 3.0)
+
+    def _agree(self, outputs: Array, original: Array) -> Array:
+        return self.as_labels(outputs) == self.as_labels(original)
 
     def class_hits(self, outputs: Array, labels: Array) -> dict[str, Array]:
-        predicted = outputs.argmax(1)
+        predicted = self.as_labels(outputs)
         return {self.classes[number]: predicted[labels == number] == number for number in np.unique(labels)}
+
+    def confusion(self, outputs: Array, labels: Array) -> Array:
+        return confusion_matrix(labels, self.as_labels(outputs), len(self.classes))
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         return kl_divergence(student / _TEMPERATURE, teacher / _TEMPERATURE)
 
     def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return -outputs.log_softmax(1).gather(1, labels[:, None]).mean()
+        others = labels.new_tensor(self._namesakes) != labels[:, None]
+        return -outputs.log_softmax(1).masked_fill(others, -np.inf).logsumexp(1).mean()
 
     def closeness(self, outputs: Array, original: Array) -> dict[str, float]:
         wanted, given = (np.maximum(probabilities(it.astype(np.float64)), 1e-300) for it in (original, outputs))
         return {
-            "Agreement, %": 100 * float((outputs.argmax(1) == original.argmax(1)).mean()),
+            "Agreement, %": 100 * float(self._agree(outputs, original).mean()),
             "KL divergence, nats": float((wanted * np.log(wanted / given)).sum(1).mean()),
         }

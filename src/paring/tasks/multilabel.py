@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paring.tasks.classification import area_under_curve, class_average, class_numbers, f1
-from paring.tasks.task import Array, Metric, Scorer, Task
+from paring.tasks.task import Array, Metric, Scorer, Task, ratio_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def _micro_f1(predicted: Array, actual: Array) -> Scorer:
     hits, named = (predicted & actual).sum(1), predicted.sum(1) + actual.sum(1)
-    return lambda rows: 2 * hits[rows].sum() / named[rows].sum() if named[rows].any() else 1.0
+    return ratio_of(2 * hits, named)
 
 
 class MultiLabel(Task):
@@ -61,6 +61,9 @@ class MultiLabel(Task):
 
     def class_hits(self, outputs: Array, labels: Array) -> dict[str, Array]:
         return {name: outputs[labels[:, number], number] > 0 for number, name in enumerate(self.classes)}
+
+    def confusion(self, outputs: Array, labels: Array) -> Array:
+        return labels.T.astype(np.float32) @ (outputs > 0)
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         zero = teacher.new_zeros(())

@@ -1,19 +1,9 @@
 """One number for each row, whose size matters and not only its rank."""
 
-import numpy as np
+from dataclasses import replace
 
-from paring.tasks.scoring import Scoring
-from paring.tasks.task import Array, Metric, Scorer
-
-
-def _root_mean_square(outputs: Array, truth: Array) -> Scorer:
-    squares = np.square(outputs.ravel() - truth.ravel().astype(np.float64))
-    return lambda rows: max(float(np.sqrt(squares[rows].mean())), 1e-30)  # a loss is a ratio of two of these
-
-
-def _explained(outputs: Array, truth: Array) -> Scorer:
-    error, spread = _root_mean_square(outputs, truth), truth.ravel().astype(np.float64)
-    return lambda rows: 1 - error(rows) ** 2 / (float(spread[rows].var()) or 1)
+from paring.tasks.scoring import R2, RANK_CORRELATION, RMSE, Scoring
+from paring.tasks.task import Array, Metric
 
 
 class Regression(Scoring):
@@ -24,7 +14,10 @@ class Regression(Scoring):
         return {"prediction": outputs.ravel()}
 
     def metrics(self) -> list[Metric]:
-        return [Metric("rmse", _root_mean_square, 2.0, relative=True), Metric("r2", _explained), *super().metrics()]
+        return [RMSE, R2, RANK_CORRELATION]
+
+    def default_metric(self, original: Array, labels: Array) -> Metric:
+        return RMSE
 
     def likeness(self) -> Metric:
-        return Metric("r2-agreement", _explained)
+        return replace(self.fidelity(), floor=1.0)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from paring.errors import InputError
-from paring.tasks.task import Array, Metric, Scorer, Task
+from paring.tasks.task import Array, Metric, Scorer, Task, Weighted
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,6 +23,22 @@ def _rank_correlation(outputs: Array, truth: Array) -> Scorer:
         return float(np.corrcoef(ranks)[0, 1]) if ranks.std(1).all() else float(np.array_equal(*ranks))
 
     return scorer
+
+
+def _root_mean_square(outputs: Array, truth: Array) -> Scorer:
+    squares = np.square(outputs.ravel() - truth.ravel().astype(np.float64))
+    # Never zero, since a loss is a ratio of two of these.
+    return Weighted(lambda rows: max(float(np.sqrt(squares[rows].mean())), 1e-30), 1 / len(squares))
+
+
+def _explained(outputs: Array, truth: Array) -> Scorer:
+    error, wanted = _root_mean_square(outputs, truth), truth.ravel().astype(np.float64)
+    return lambda rows: 1 - error(rows) ** 2 / (float(wanted[rows].var()) or 1)
+
+
+RANK_CORRELATION = Metric("rank-correlation", _rank_correlation)
+RMSE = Metric("rmse", _root_mean_square, 2.0, relative=True)
+R2 = Metric("r2", _explained)
 
 
 class Scoring(Task):
@@ -41,10 +57,18 @@ class Scoring(Task):
             raise InputError(f"The labels in {origin} must be numbers, as the model gives scores: {error}.") from error
 
     def metrics(self) -> list[Metric]:
-        return [Metric("rank-correlation", _rank_correlation)]
+        return [RANK_CORRELATION, R2, RMSE]
+
+    def default_metric(self, original: Array, labels: Array) -> Metric:
+        """Scores that predict the labels themselves, better than their mean does, are judged by their error."""
+        return R2 if _explained(original, labels)(np.arange(len(labels))) > 0 else RANK_CORRELATION
 
     def likeness(self) -> Metric:
         return Metric("rank-agreement", _rank_correlation, 2.0)
+
+    def fidelity(self) -> Metric:
+        """Ranks alone would miss a change of scale."""
+        return Metric("r2-agreement", _explained, 5.0)
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         return (student - teacher).square().mean()

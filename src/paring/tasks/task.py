@@ -47,8 +47,44 @@ class Metric:
         return 100 * float(after / before - 1 if self.relative else before - after)
 
 
+@dataclass(frozen=True)
+class Mean:
+    """A scorer that averages a score for each row."""
+
+    per_row: Array
+
+    def __call__(self, rows: Array) -> float:
+        return float(self.per_row[rows].mean())
+
+    @property
+    def counts_rows(self) -> bool:
+        """Whether each row is simply right or wrong, which allows an exact test."""
+        return self.per_row.dtype == bool
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """A scorer in which one row can weigh more than 1 / rows, as a rare class's does in a mean over classes."""
+
+    scorer: Scorer
+    row_weight: float
+
+    def __call__(self, rows: Array) -> float:
+        return self.scorer(rows)
+
+
 def mean_of(per_row: Array) -> Scorer:
-    return lambda rows: float(per_row[rows].mean())
+    return Mean(per_row)
+
+
+def ratio_of(parts: Array, wholes: Array) -> Scorer:
+    """The sum of the rows' `parts` over that of their `wholes`; 1 if there is nothing to get right."""
+
+    def scorer(rows: Array) -> float:
+        whole = wholes[rows].sum()
+        return float(parts[rows].sum() / whole) if whole else 1.0
+
+    return Weighted(scorer, float(np.square(wholes / wholes.sum()).sum()) if wholes.any() else 1.0)
 
 
 def model_inputs(feed: Mapping[str, Array]) -> dict[str, Array]:
@@ -100,6 +136,10 @@ class Task(ABC):
     @abstractmethod
     def likeness(self) -> Metric:
         """The measure against the original. Its floor should cost about a point with labels."""
+
+    def fidelity(self) -> Metric:
+        """The measure against the original that is bounded beside any other metric."""
+        return self.likeness()
 
     @abstractmethod
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
@@ -159,6 +199,18 @@ class Task(ABC):
     def class_hits(self, outputs: Array, labels: Array) -> dict[str, NDArray[np.bool_]]:
         """For each class, whether each of its rows was recognised. Empty where there are no classes."""
         return {}
+
+    def confusion(self, outputs: Array, labels: Array) -> Array | None:
+        """(classes, classes): how often each label meets each answer. None where there are no classes."""
+        return None
+
+    def shuffled(self, outputs: Array, generator: np.random.Generator) -> Array:
+        """The outputs of a model that ignores its input, and gives each answer as often as these do."""
+        return outputs[generator.permutation(len(outputs))]
+
+    def default_metric(self, original: Array, labels: Array) -> Metric:
+        """The default against labels, now that the original's outputs are known."""
+        return self.metrics()[0]
 
     def as_labels(self, outputs: Array) -> Array:
         """Outputs in the form of `read_labels`, which is also how a user's own metric gets them."""

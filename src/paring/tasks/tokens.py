@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from paring.errors import InputError
-from paring.tasks.classification import class_numbers, probabilities
-from paring.tasks.task import SPANS, TEXTS, WORDS, Array, Metric, Scorer, Task, kl_divergence, objects
+from paring.tasks.classification import class_numbers, confusion_matrix, probabilities
+from paring.tasks.task import SPANS, TEXTS, WORDS, Array, Metric, Scorer, Task, kl_divergence, objects, ratio_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,7 +49,7 @@ def entities(tags: Iterable[str]) -> list[_Entity]:
 
 def _f1(given: list[list[_Entity]], wanted: list[list[_Entity]]) -> Scorer:
     counts = np.array([(2 * len({*a} & {*b}), len(a) + len(b)) for a, b in zip(given, wanted, strict=True)])
-    return lambda rows: float(counts[rows, 0].sum() / total) if (total := counts[rows, 1].sum()) else 1.0
+    return ratio_of(*counts.T)
 
 
 class Tokens(Task):
@@ -126,6 +126,15 @@ class Tokens(Task):
             return _f1(*(list(map(self._entities, side)) for side in (given, labels)))
 
         return [Metric("entity-f1", entity_f1)]
+
+    def confusion(self, outputs: Array, labels: Array) -> Array:
+        predicted, actual = (np.concatenate(list(side)).astype(int) for side in (self.as_labels(outputs), labels))
+        return confusion_matrix(actual[predicted >= 0], predicted[predicted >= 0], len(self.classes))
+
+    def shuffled(self, outputs: Array, generator: np.random.Generator) -> Array:
+        tags = generator.permutation(np.concatenate([row.tags for row in outputs]))
+        pieces = np.split(tags, np.cumsum([len(row.tags) for row in outputs])[:-1])
+        return objects(replace(row, tags=piece) for row, piece in zip(outputs, pieces, strict=True))
 
     def likeness(self) -> Metric:
         def agreement(*both: Array) -> Scorer:

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from sklearn import metrics, neighbors
 
 from paring import InputError
 from paring.evaluation.verdict import Judge
-from paring.pipeline.ladder import Ladder
+from paring.report.wording import explain
 from paring.tasks import Classification, Embedding, MultiLabel, Scoring
 
 TASK = Classification(("NEGATIVE", "POSITIVE", "NEUTRAL"))
@@ -27,7 +28,14 @@ def with_changes(rows, lost, gained):
 
 @pytest.mark.parametrize(
     ("rows", "lost", "gained", "verdict"),
-    [(5000, 30, 25, "proven"), (872, 23, 21, "likely"), (872, 27, 17, "missed"), (100, 0, 0, "likely")],
+    [
+        (5000, 30, 25, "proven"),
+        (872, 23, 21, "likely"),
+        (872, 27, 20, "inconclusive"),
+        (872, 27, 17, "missed"),
+        (200, 0, 0, "likely"),
+        (100, 0, 0, "inconclusive"),
+    ],
 )
 def test_verdicts(rows, lost, gained, verdict):
     quality = judge(*with_changes(rows, lost, gained))
@@ -43,9 +51,12 @@ def test_likely_says_how_many_rows_would_prove_it():
 
 
 @pytest.mark.parametrize("lost", [0, 1, 3, 10])
-def test_the_bound_is_close_to_the_exact_binomial_one(lost):
-    exact = 100 * stats.beta.ppf(0.95, lost + 1, 400 - lost)
-    assert judge(*with_changes(400, lost, 0)).bound == pytest.approx(exact, rel=0.06)
+def test_the_bound_on_disagreement_is_the_exact_binomial_one(lost):
+    _, before, after = with_changes(400, lost, 0)
+    exact = stats.binomtest(lost, 400, alternative="less").proportion_ci(0.95).high
+    assert Judge(TASK, TASK.likeness(), 3.0, np.eye(3)[before], None)(np.eye(3)[after]).bound == pytest.approx(
+        100 * exact
+    )
 
 
 def test_a_rare_class_cannot_vanish_behind_a_good_average():
@@ -97,20 +108,47 @@ def test_metrics_equal_independent_references():
         assert score(task, name, outputs, truth) == pytest.approx(expected), name
 
 
-def test_the_ladder_cuts_while_there_is_room_and_keeps_milder_rungs():
-    class Student:
-        cost = 1.0
+def test_scorers_take_subsets_and_ties():
+    labels = GENERATOR.integers(2, size=300)
+    logits = np.round(GENERATOR.normal(size=(300, 2)) + np.eye(2)[labels])
+    logits[:, 0] = 0
+    rows = GENERATOR.integers(300, size=200)
+    auc, f1 = (
+        Classification(("a", "b")).choose_metric(name, True).scorer(logits, labels) for name in ("auc", "macro-f1")
+    )
+    assert auc(rows) == pytest.approx(metrics.roc_auc_score(labels[rows], logits[rows, 1]))
+    assert f1(rows) == pytest.approx(metrics.f1_score(labels[rows], logits[rows].argmax(1), average="macro"))
 
-        def copy(self):
-            return self.cost
 
-    student = Student()
-    ladder = Ladder(student, lambda: 0.1 / student.cost, lambda: student.cost, aims=(0.5, 1.0))
+def test_two_outputs_with_one_name_are_one_class():
+    task = Classification(("crane", "cat", "crane"))
+    logits = 9 * np.eye(3)[[0, 1, 2, 0]]
+    labels = task.read_labels(np.array(["crane", "cat", "crane", "Crane"]), "f")
+    assert [score(task, name, logits, labels) for name in ("accuracy", "macro-f1", "recall", "auc")] == [1, 1, 1, 1]
+    assert task.label_loss(torch.tensor(logits), torch.tensor(labels)) < 0.001
 
-    for height in (0.0, 0.0, 0.5, 1.0):
-        for _ in range(20):
-            student.cost *= max(0.8, ladder.keep(height, 0.0))
-        ladder.add_rung()
-    rungs = ladder.rungs
-    assert [rung.strain for rung in rungs] == pytest.approx([0.5, 0.75, 1.0], rel=0.08)
-    assert [rung.network for rung in rungs] == [rung.cost for rung in rungs]
+
+def test_letter_case_counts_where_it_tells_classes_apart():
+    assert list(Classification(("A", "a", "B")).read_labels(np.array(["a", "A", "b"]), "f")) == [1, 0, 2]
+
+
+@pytest.mark.parametrize(("changed", "verdict"), [(250, "proven"), (500, "missed")])
+def test_agreement_is_bounded_though_accuracy_matches(changed, verdict):
+    labels = np.arange(5000) % 2
+    before = labels.copy()
+    before[:500] ^= 1
+    after = before.copy()
+    after[500 - changed : 500 + changed] ^= 1
+    quality = judge(labels, before, after)
+    assert (quality.drop, quality.verdict) == (0, verdict)
+    assert quality.agreement.value == pytest.approx(100 - changed / 25)
+    assert ("faithful copy" in explain(quality)) == (verdict == "missed")
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_scores_must_keep_their_scale(labelled):
+    original = GENERATOR.normal(3, 1, size=(1000, 1))
+    labels = original.ravel() + GENERATOR.normal(0, 0.5, size=1000) if labelled else None
+    judge = Judge(Scoring(), Scoring().choose_metric(None, labelled), 2.0, original, labels)
+    assert judge(0.3 * original + 4).verdict == "missed"
+    assert judge(original + GENERATOR.normal(0, 0.05, size=(1000, 1))).verdict == "proven"
