@@ -33,9 +33,10 @@ class BlockTraining:
     def loss(self, sample: Sample) -> Tensor:
         found = self.pair.compare(self.block, sample)
         if self.influence:
-            error = self.influence.error(found.output, found.twin_output)
+            error = self.influence.error(found.output, found.twin_output, sample.batch)
         else:
-            error = self.task.divergence(found.output.float(), found.twin_output.float())
+            given = self.task.counted(found.output.float(), sample.batch)
+            error = self.task.divergence(given, self.task.counted(found.twin_output.float(), sample.batch))
         return error + _PRODUCT_WEIGHT * torch.stack(list(found.errors.values())).mean()
 
     def run(

@@ -10,7 +10,7 @@ from paring.graph.network import Network
 from paring.graph.stack import Flow
 from paring.tasks.task import Task
 from paring.train.devices import mixed_precision
-from paring.train.walk import token_energy
+from paring.train.walk import token_energy, without_padding
 
 # The share of the weight that all directions get alike, since a small sample can't show all that matters.
 _EVEN_SHARE = 0.3
@@ -23,27 +23,27 @@ class Influence:
         self._is_map = is_map  # channels come first, and a place's size says nothing about its weight
         self._moments: Tensor | float = 0.0
 
-    def add(self, stream: Tensor, gradient: Tensor) -> None:
-        rows = self._rows(gradient.float())
+    def add(self, stream: Tensor, gradient: Tensor, batch: Batch) -> None:
+        rows = self._rows(gradient.float(), batch)
         if not self._is_map:
-            rows = rows * token_energy(self._rows(stream)).sqrt()
+            rows = rows * token_energy(self._rows(stream, batch)).sqrt()
         # Nor may a few tokens decide it.
         lengths = rows.norm(dim=1, keepdim=True)
         rows = rows * (4 * lengths.mean() / lengths.clamp(min=1e-30)).clamp(max=1)
         moments = rows.T @ rows
         self._moments = self._moments + moments / moments.trace().clamp(min=1e-30)
 
-    def error(self, actual: Tensor, wanted: Tensor) -> Tensor:
+    def error(self, actual: Tensor, wanted: Tensor, batch: Batch) -> Tensor:
         """As a share of the stream's own size. Tokens are normalised before they are read, so each counts alike."""
         assert isinstance(self._moments, Tensor)
         weights = self._moments * ((1 - _EVEN_SHARE) * len(self._moments) / self._moments.trace().clamp(min=1e-30))
         weights.diagonal().add_(_EVEN_SHARE)
-        gaps, energy = self._rows(actual - wanted), token_energy(self._rows(wanted))
+        gaps, energy = self._rows(actual - wanted, batch), token_energy(self._rows(wanted, batch))
         squares = ((gaps @ weights.to(gaps.dtype)) * gaps).sum(1, keepdim=True).float()
         return (squares / (energy.mean() if self._is_map else energy)).mean()
 
-    def _rows(self, values: Tensor) -> Tensor:
-        values = values.movedim(1, -1) if self._is_map else values
+    def _rows(self, values: Tensor, batch: Batch) -> Tensor:
+        values = values.movedim(1, -1) if self._is_map else without_padding(values, batch)
         return values.reshape(-1, values.shape[-1])
 
 
@@ -62,10 +62,10 @@ def measure_influence(twin: Network, blocks: list[Block], task: Task, batches: l
             values = _tensor(stream).requires_grad_()
             with torch.enable_grad(), mixed_precision(twin.device):
                 output = _tensor(block(twin, batch, stream))
-            gradient = _direction(task, output.detach().float(), generator) if gradient is None else gradient
+            gradient = _direction(task, output.detach().float(), batch, generator) if gradient is None else gradient
             (gradient,) = torch.autograd.grad(output, values, gradient.to(output.dtype))
             real = stream_values(stream).detach()
-            influence.add(real, gradient[: len(real)])
+            influence.add(real, gradient[: len(real)], batch)
     return influences
 
 
@@ -80,8 +80,8 @@ def _is_map(twin: Network, block: Block, stream: Stream) -> bool:
 
 
 @torch.enable_grad()
-def _direction(task: Task, outputs: Tensor, generator: torch.Generator) -> Tensor:
+def _direction(task: Task, outputs: Tensor, batch: Batch, generator: torch.Generator) -> Tensor:
     """A random change of each row's outputs, among those that the task would notice."""
     moved = (outputs + 0.3 * torch.randn(outputs.shape, generator=generator).to(outputs)).requires_grad_()
-    (gradient,) = torch.autograd.grad(task.divergence(moved, outputs), moved)
+    (gradient,) = torch.autograd.grad(task.divergence(task.counted(moved, batch), task.counted(outputs, batch)), moved)
     return gradient.sign() if gradient.ndim == 1 else torch.nn.functional.normalize(gradient, dim=-1, eps=1e-30)

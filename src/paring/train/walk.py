@@ -14,6 +14,8 @@ from paring.graph.capture import Batch
 from paring.graph.layers import Matrix, Product, Window
 from paring.graph.markers import outputs_of
 from paring.graph.network import Network
+from paring.graph.stack import Packing
+from paring.tasks.sequences import ANSWER_MASK
 from paring.train.devices import mixed_precision
 
 
@@ -60,7 +62,10 @@ class Pair:
         for path, outputs in given.items():
             product = self.twin.get_submodule(path)
             assert isinstance(product, Product)
-            each = [relative_error(*both, product.form) for both in zip(outputs, wanted[path], strict=True)]
+            each = [
+                relative_error(without_padding(actual, sample.batch), without_padding(twin, sample.batch), product.form)
+                for actual, twin in zip(outputs, wanted[path], strict=True)
+            ]
             errors[path] = torch.stack(each).mean()
         return Comparison(output, twin_output, errors)
 
@@ -74,6 +79,22 @@ class Pair:
                     errors[path] += float(error) / len(batches)
                 self.advance(block, [] if block.last else [sample])
         return errors
+
+
+def without_padding(values: Tensor, batch: Batch) -> Tensor:
+    """(rows, length, width) or (rows x length, width) to (real tokens, width). Any other shape is left as it is."""
+    for name in (ANSWER_MASK, "attention_mask"):
+        if name not in batch or batch[name].ndim != 2:
+            continue
+        real = batch[name] != 0
+        if real.all():
+            continue
+        if values.shape[:-1] == real.shape:
+            return values[real]
+        # A stack adds filler tokens after the batch's own.
+        if values.ndim == 2 and len(values) in (real.numel(), len(Packing.of(torch.ones_like(real)).tokens)):
+            return values[: real.numel()][real.flatten()]
+    return values
 
 
 def token_energy(values: Tensor) -> Tensor:
