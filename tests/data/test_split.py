@@ -18,7 +18,7 @@ def families(rows):
 def test_duplicates_phrases_and_small_edits_stay_on_one_side():
     split = split_rows(text_rows([t for n in range(200) for t in family(n)]), None, np.random.default_rng(0))
     train, steer, check = map(families, (split.train, split.validation, split.test))
-    assert (len(train), len(steer), len(check)) == (120, 30, 50)
+    assert (len(train), len(steer), len(check)) == (70, 30, 100)
     assert len(train | steer | check) == 200
 
 
@@ -31,7 +31,7 @@ def test_rows_like_the_evaluation_rows_are_not_trained_on():
 
 def test_a_shared_template_does_not_make_rows_duplicates():
     texts = [f"please tell me what the price is of item {number}" for number in range(100)]
-    assert len(split_rows(text_rows(texts), None, np.random.default_rng(0)).train) == 60
+    assert len(split_rows(text_rows(texts), None, np.random.default_rng(0)).train) == 35
 
 
 @pytest.mark.parametrize("texts", [["a few rows", "only"], ["the same row"] * 500])

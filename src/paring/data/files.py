@@ -53,13 +53,17 @@ def read_sample(path: Path) -> pd.DataFrame:
         images = sum(len(cell.get("bytes") or b"") for cell in some.to_numpy(object).flat if isinstance(cell, dict))
         return some, int(some.memory_usage(deep=True).sum()) + images
 
+    count = 0
     for chunk in read_chunks(path):
+        count += len(chunk)
         kept.append(thinned(chunk, share))
         while sum(size for _, size in kept) > _SAMPLE_BYTES:
             share /= 2
             for index, (some, _) in enumerate(kept):
                 kept[index] = thinned(some, 0.5)
-    return pd.concat([some for some, _ in kept], ignore_index=True)
+    sample = pd.concat([some for some, _ in kept], ignore_index=True)
+    sample.attrs["sampled_from"] = count if share < 1 else None
+    return sample
 
 
 def read_chunks(path: Path) -> _Chunks:

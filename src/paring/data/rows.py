@@ -29,6 +29,7 @@ class Rows:
     origin: str = "the data"
     text_columns: tuple[str, ...] = ()
     labels_are_folders: bool = False  # which needn't be classes at all
+    sampled_from: int | None = None  # the rows of the file, if only a sample of them was read
 
     def __len__(self) -> int:
         return len(next(iter(self.inputs.values())))
@@ -106,8 +107,10 @@ def read_rows(
         labels = table[label].astype(object).where(table[label].notna(), None).to_numpy()
     if images:
         first = table.index.start if isinstance(table.index, pd.RangeIndex) else 0
-        return Rows({IMAGE_KEY: pictures(table[texts[0]], folder, origin, first)}, labels, origin, tuple(texts), listed)
-    return Rows(text_rows(*(table[name] for name in texts)).inputs, labels, origin, tuple(texts))
+        inputs = {IMAGE_KEY: pictures(table[texts[0]], folder, origin, first)}
+    else:
+        inputs = text_rows(*(table[name] for name in texts)).inputs
+    return Rows(inputs, labels, origin, tuple(texts), listed, data.attrs.get("sampled_from"))
 
 
 def stream_rows(data: Any, **reading: Any) -> Iterator[Rows]:

@@ -14,7 +14,8 @@ FEWEST_DATA_ROWS = 50
 FEWEST_TEST_ROWS = 20
 _MOST_GIVEN_ROWS = 20_000
 _MOST_TEST_ROWS = 2000
-_MOST_VALIDATION_ROWS = 1000
+_AMPLE_TEST_ROWS = 300  # which can prove a floor of 1 point; up to half of a small file goes to reach them
+_FEWEST_VALIDATION_ROWS, _MOST_VALIDATION_ROWS = 12, 3000
 # Hours of training see less text than this, so of a larger file a random sample serves as well.
 _MOST_CHARACTERS = 20_000_000
 _MOST_IMAGES, _USUAL_PIXELS = 10_000, 224 * 224  # of smaller ones, up to ten times as many
@@ -27,20 +28,31 @@ class Split:
     train: Rows
     validation: Rows  # shapes the candidates
     test: Rows  # gives the verdict, and takes no part in anything else
+    sampled: int = 0  # the rows of the data that were drawn to be split, if not all
+    duplicates: int = 0  # that were left out of the given test rows
 
 
 def split_rows(
     data: Rows,
     evaluation: Rows | None,
     generator: np.random.Generator,
-    fewest_given: int = FEWEST_TEST_ROWS,
+    running_text: bool = False,
     pixels: int = _USUAL_PIXELS,
 ) -> Split:
-    """`pixels` are those that the model takes of an image."""
-    if evaluation is not None and len(evaluation) < fewest_given:
-        raise InputError(f"The check needs at least {fewest_given} rows; {evaluation.origin} has {len(evaluation)}.")
+    """Rows of `running_text` are joined into passages later. `pixels` are those that the model takes of an image."""
+    given: list[set[int]] = []
+    duplicates = 0
+    if evaluation is not None:
+        given = _keys(evaluation)
+        evaluation = _without_duplicates(evaluation, given, running_text)
+        duplicates = len(given) - len(evaluation)
+        if len(evaluation) < FEWEST_TEST_ROWS and not running_text:
+            raise InputError(
+                f"Too few rows to say anything: the check needs at least {FEWEST_TEST_ROWS} different ones, and "
+                f"{evaluation.origin} has {len(evaluation)}. Add some."
+            )
+    count = len(data)
     data = _sample(data, generator, pixels)
-    given = [] if evaluation is None else _keys(evaluation)
     family, free = _families(_keys(data), given)
     if (distinct := len(np.unique(family[free]))) < FEWEST_DATA_ROWS:
         besides = f" that aren't also in {evaluation.origin}" if evaluation else ""
@@ -49,11 +61,11 @@ def split_rows(
             f"{distinct}{besides}. They need no labels."
         )
 
-    def hold_out(eligible: NDArray[np.bool_], share: float, most: int) -> Rows:
+    def hold_out(eligible: NDArray[np.bool_], wanted: float) -> Rows:
         """Whole families leave the training rows, and the longest row of each stands for it."""
         drawn = family[generator.permutation(np.flatnonzero(free & eligible))]
         heads = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
-        heads = heads[: min(most, round(share * max(distinct, 4 * FEWEST_TEST_ROWS)))]
+        heads = heads[: round(wanted)]
         free[np.isin(family, heads)] = False
         return data.take(heads)
 
@@ -61,9 +73,27 @@ def split_rows(
     if evaluation is None:
         labelled = anywhere if data.labels is None else np.array([label is not None for label in data.labels])
         enough = len(np.unique(family[labelled[family]])) >= FEWEST_TEST_ROWS
-        evaluation = hold_out(labelled[family] if enough else anywhere, 0.25, _MOST_TEST_ROWS)
-    validation = hold_out(anywhere, 0.15, _MOST_VALIDATION_ROWS)
-    return Split(data.take(free), validation, evaluation)
+        wanted = np.clip(_AMPLE_TEST_ROWS, 0.25 * distinct, 0.5 * distinct)
+        evaluation = hold_out(labelled[family] if enough else anywhere, min(wanted, _MOST_TEST_ROWS))
+    validation = hold_out(anywhere, np.clip(0.15 * distinct, _FEWEST_VALIDATION_ROWS, _MOST_VALIDATION_ROWS))
+    return Split(data.take(free), validation, evaluation, len(data) if len(data) < count else 0, duplicates)
+
+
+def without_duplicates(rows: Rows, running_text: bool = False) -> Rows:
+    """Copies of a row are no new evidence. Texts are copies if they differ only in letter case or punctuation."""
+    return _without_duplicates(rows, _keys(rows), running_text)
+
+
+def _without_duplicates(rows: Rows, keys: list[set[int]], running_text: bool) -> Rows:
+    kept: dict[frozenset[int], int] = {}
+    for index, row in enumerate(map(frozenset, keys)):
+        first = kept.setdefault(row, index)
+        if rows.labels is not None and rows.labels[first] is None:
+            kept[row] = index
+    # Running text repeats short lines by nature, so it stays whole unless most of it is copies.
+    if running_text and 2 * sum(map(len, kept)) > sum(map(len, keys)):
+        return rows
+    return rows if len(kept) == len(rows) else rows.take(np.sort(list(kept.values())))
 
 
 def to_judge(rows: Rows, generator: np.random.Generator) -> Rows:
@@ -92,7 +122,7 @@ def _keys(rows: Rows) -> list[set[int]]:
     keys = []
     for row in zip(*rows.inputs.values(), strict=True):
         words = _WORD.findall(" ".join(text[:20_000] for text in row).casefold())
-        keys.append(set(map(hash, zip(words, words[1:], words[2:], strict=False))) or {hash(tuple(words))})
+        keys.append(set(map(hash, zip(words, words[1:], words[2:], strict=False))) or {hash(tuple(words) or row)})
     return keys
 
 

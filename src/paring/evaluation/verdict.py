@@ -32,13 +32,9 @@ def rows_needed(evidence: Evidence, rows: int, floor: float, verdict: Verdict) -
         scale *= 1.05 if scale < 100 else 2
         if scale * rows > _MOST_SENSIBLE_ROWS:
             return None
+    scale *= 1.04  # the exact test can need a few rows more
     step = 10 ** max(0, int(math.log10(scale * rows)) - 1)
     return math.ceil(scale * rows / step) * step
-
-
-def fewest_rows(floor: float, verdict: Verdict) -> float:
-    """With fewer rows, even a candidate that answers all of them as the original does can't get that verdict."""
-    return math.ceil(-math.log(1 - CONFIDENCES[verdict]) * 100 / floor) if floor else math.inf
 
 
 def has_label(rows: Rows) -> NDArray[np.bool_]:

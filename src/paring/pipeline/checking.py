@@ -4,11 +4,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from paring.errors import InputError
-from paring.evaluation.verdict import Judge
+from paring.evaluation.preflight import make_judge
 from paring.graph.network import Network
 from paring.pipeline import describe
 from paring.pipeline.disagreements import disagreements
+from paring.pipeline.evidence import evidence
 from paring.pipeline.job import Job
 from paring.report.measurements import Disagreement, Measured, Quality, Report, describe_machine
 from paring.runtime.encoders import Encoder, Runner, run_rows, run_within
@@ -16,7 +16,7 @@ from paring.runtime.recipe import Recipe
 from paring.runtime.session import Session, file_megabytes
 from paring.runtime.timing import THROUGHPUT_BATCH, Speed, time_serving, with_own_cache
 from paring.tasks import Generation
-from paring.tasks.task import Array, all_finite
+from paring.tasks.task import Array
 from paring.train.loop import Period
 
 _LONGEST_FULL_TURN_SECONDS = 12
@@ -42,13 +42,8 @@ class Checker:
         start = time.monotonic()
         outputs = run_within(self._runner(original), job.encoder, job.test, seconds)
         self._seconds = time.monotonic() - start
-        if not all_finite(outputs):
-            raise InputError(
-                f"The original model gives NaN or infinity on rows of {job.test.origin}. Repair it or them."
-            )
-        used = slice(len(outputs))
-        self.rows = job.test.take(used)
-        self._judge = Judge(job.task, job.metric, job.floor, outputs, None if job.labels is None else job.labels[used])
+        self._judge = make_judge(job.task, job.metric, job.floor, outputs, job.labels, job.test, job.options)
+        self.rows = job.test.take(slice(len(outputs)))
         self._qualities = {original.file: self._judge(outputs)}
         self._outputs: dict[Path, Array] = {}
         self._speeds: dict[Path, list[Speed]] = {}
@@ -125,7 +120,7 @@ def make_report(
         candidates=[checker.measured(candidate) for candidate in candidates],
         steps=chosen.steps,
         layers=describe.layers(uncut or original.network, chosen.network),
-        evidence=describe.evidence(job, len(checker.rows)),
+        evidence=evidence(job, len(checker.rows)),
         notes=[*notes, *chosen.network.untouched],
         machine=describe_machine(job.options.serve_threads),
         seconds=time.monotonic() - period.start,

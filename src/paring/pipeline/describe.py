@@ -10,12 +10,9 @@ from paring.graph.network import Network
 from paring.graph.stack import Stack
 from paring.graph.zeros import is_sparse
 from paring.hardware.table import LatencyTable
-from paring.pipeline.job import Job
 from paring.pipeline.pricing import count_weights
 from paring.report.measurements import Layer, Module
 from paring.runtime.precision import Precision
-from paring.runtime.prompts import PromptEncoder
-from paring.runtime.sequences import SequenceEncoder
 from paring.train.teacher import Mix
 
 
@@ -138,25 +135,3 @@ def kernel_notes(network: Network) -> list[str]:
                 "same values. That is slower than 8 bits."
             )
     return list(dict.fromkeys(notes))
-
-
-def evidence(job: Job, checked: int) -> str:
-    if job.test_is_given:
-        origin = f"{checked:,} rows of {job.test.origin}, as given for evaluation"
-    else:
-        origin = f"{checked:,} rows held out of {job.test.origin}"
-    if checked < len(job.test):
-        origin += f" (a random sample of {len(job.test):,}, to keep to the time)"
-    text = (
-        f"Quality was checked on {origin}. Neither they nor their near-duplicates were used to train or shape "
-        f"any candidate; {len(job.train):,} other rows were{'' if job.trains_on_labels else ', without their labels'}."
-    )
-    if isinstance(job.encoder, SequenceEncoder):
-        return (
-            f"{text} The model was led along {'the original' if job.labels is None else 'the label'}'s text for each."
-        )
-    if isinstance(job.encoder, PromptEncoder):
-        return f"{text} A row is a passage of the text, of up to {job.encoder.inputs.max_length} tokens."
-    if job.labels is None:
-        return f"{text} No labels were used to check, so the measure is likeness to the original's own answers."
-    return f"{text} If the original was trained on the checked rows, they flatter it and its copies."

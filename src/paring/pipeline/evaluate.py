@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paring.data.rows import Rows, read_rows
-from paring.data.split import to_judge
+from paring.data.split import to_judge, without_duplicates
 from paring.errors import InputError
-from paring.evaluation.verdict import Judge, with_labels
+from paring.evaluation.preflight import make_judge, require_class_order
+from paring.evaluation.verdict import with_labels
 from paring.options import Options
 from paring.report.measurements import Evaluation, Measured, describe_machine
 from paring.runtime.encoders import run_rows
@@ -59,8 +60,12 @@ def evaluate(
         images=isinstance(encoder, ImageEncoder),
     )
     reads_passages = task.name == Generation.name
-    rows = encoder.passages(in_pieces(rows)) if reads_passages and isinstance(encoder, PromptEncoder) else rows
-    rows = to_judge(rows, np.random.default_rng(0)).take(slice(_MOST_PASSAGES if reads_passages else None))
+    generator = np.random.default_rng(0)
+    rows = in_pieces(rows) if reads_passages else to_judge(rows, generator)
+    if against is not None:
+        rows = without_duplicates(rows, running_text=reads_passages)
+    if reads_passages and isinstance(encoder, PromptEncoder):
+        rows = to_judge(encoder.passages(rows), generator).take(slice(_MOST_PASSAGES))
     rows, labels = with_labels(rows, task) if task.uses_labels(metric) else (rows, None)
     if len(rows) < 2:
         raise InputError(f"Evaluating needs at least 2 rows; {rows.origin} has {len(rows)}.")
@@ -75,13 +80,18 @@ def evaluate(
             if isinstance(encoder, SequenceEncoder) and labels is None:
                 rows = encoder.answered(Session(files["original"], serve_threads), rows, _ANSWERING_SECONDS)
             wanted = run_rows(task.digesting(Session(files["original"], serve_threads)), encoder, rows)
-            outputs = run_rows(task.digesting(predictor.session), encoder, rows)
+            if metric is None and labels is not None:
+                measure = task.default_metric(wanted, labels)
             promised = predictor.manifest.report.get("quality", {})
             floor = promised["floor"] if promised.get("metric") == measure.name else measure.floor
-            quality = Judge(task, measure, floor, wanted, labels)(outputs)
+            judge = make_judge(task, measure, floor, wanted, labels, rows, Options(metric=metric))
+            quality = judge(run_rows(task.digesting(predictor.session), encoder, rows))
             score = quality.compressed
         elif labels is not None or reads_passages:
             outputs = run_rows(task.digesting(predictor.session), encoder, rows)
+            if labels is not None:
+                require_class_order(task, outputs, labels, rows.origin)
+                measure = task.default_metric(outputs, labels) if metric is None else measure
             score = measure.shown(measure.scorer(outputs, outputs if labels is None else labels)(np.arange(len(rows))))
         del predictor  # its threads would spin on into the timing
         sessions = {name: Session(file, serve_threads, takes_turns=True) for name, file in files.items()}

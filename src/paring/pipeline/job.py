@@ -14,10 +14,10 @@ from torch import Tensor
 from paring.data.rows import Rows, read_rows
 from paring.data.split import FEWEST_TEST_ROWS, Split, split_rows, to_judge
 from paring.errors import InputError
-from paring.evaluation.verdict import fewest_rows, with_labels
+from paring.evaluation.verdict import with_labels
 from paring.graph.capture import Batch
 from paring.hardware.table import LatencyTable, read_table
-from paring.options import DistillOptions, Options
+from paring.options import CompressOptions, DistillOptions, Options
 from paring.pipeline.original import choose_task
 from paring.runtime.encoders import Encoder
 from paring.runtime.encoding import TextEncoder
@@ -48,6 +48,7 @@ class Job:
     floor: float
     trains_on_labels: bool
     target: LatencyTable | None
+    notes: tuple[str, ...] = ()  # sentences on the rows and labels that were left out
 
 
 def prepare(
@@ -73,8 +74,15 @@ def prepare(
         images=source.image_processor is not None,
         arrays=max(1, len(source.parameters(required=True))),
     )
-    # Labels matter only where the checked rows come from, unless they are trained on.
-    rows = read(data, usual_columns=usual.usual_columns, labelled=(eval_data is None or wants_labels) and not generates)
+    # Labels must be right where the checked rows come from, or if asked for. `compress` just uses those that are.
+    likes_labels = isinstance(options, CompressOptions)
+    needs_labels = eval_data is None or wants_labels
+    try:
+        rows = read(data, usual_columns=usual.usual_columns, labelled=(needs_labels or likes_labels) and not generates)
+    except InputError:
+        if needs_labels or not likes_labels:
+            raise
+        rows = read(data, usual_columns=usual.usual_columns, labelled=False)
     given = (
         None
         if eval_data is None
@@ -86,9 +94,9 @@ def prepare(
     if source.generates:
         single_texts(rows)
     if isinstance(encoder, PromptEncoder) and generates:
-        pieces = split_rows(in_pieces(rows), given and in_pieces(given), generator, fewest_given=1)
+        pieces = split_rows(in_pieces(rows), given and in_pieces(given), generator, running_text=True)
         train, validation, test = map(encoder.passages, (pieces.train, pieces.validation, pieces.test))
-        split = Split(train, validation, to_judge(test, generator))
+        split = replace(pieces, train=train, validation=validation, test=to_judge(test, generator), sampled=0)
     else:
         sizes = {"pixels": math.prod(encoder.inputs.size)} if isinstance(encoder, ImageEncoder) else {}
         split = split_rows(rows, None if given is None else to_judge(given, generator), generator, **sizes)
@@ -101,7 +109,14 @@ def prepare(
     )
     if option := options.needs_labels:
         _require_labels(option, split, task, has_loss)
-    trains_on_labels = bool(option) or (wants_labels and has_loss and with_labels(split.train, task)[1] is not None)
+    notes = _sampling_notes(rows, given, split, generates)
+    if likes_labels and has_loss and not _labels_fit(split, task):
+        notes.append(f"The labels in {rows.origin} don't fit the model's outputs, so they weren't used.")
+        split = replace(
+            split, train=replace(split.train, labels=None), validation=replace(split.validation, labels=None)
+        )
+    may_train = (wants_labels or likes_labels) and has_loss
+    trains_on_labels = bool(option) or (may_train and with_labels(split.train, task)[1] is not None)
     test, labels = with_labels(split.test, task) if task.uses_labels(options.metric) else (split.test, None)
     if len(test) < FEWEST_TEST_ROWS:
         raise InputError(
@@ -110,11 +125,6 @@ def prepare(
         )
     metric = task.choose_metric(options.metric, labelled=labels is not None)
     floor = metric.floor if options.max_drop is None else options.max_drop
-    if options.strict and len(test) < (needed := fewest_rows(floor, "proven")):
-        raise InputError(
-            f"--strict can't prove a floor of {floor:g} points on {len(test)} rows. "
-            + (f"Give --eval at least {needed:,}." if floor else "Raise --max-drop.")
-        )
     return Job(
         options,
         source,
@@ -129,7 +139,31 @@ def prepare(
         floor,
         trains_on_labels,
         target,
+        tuple(notes),
     )
+
+
+def _labels_fit(split: Split, task: Task) -> bool:
+    try:
+        for rows in (split.train, split.validation):
+            with_labels(rows, task)
+    except InputError:
+        return False
+    return True
+
+
+def _sampling_notes(data: Rows, given: Rows | None, split: Split, generates: bool) -> list[str]:
+    used = [(data, split.sampled or len(data))]
+    if given is not None:
+        used.append((given, len(given) if generates else len(split.test) + split.duplicates))
+    notes = [
+        f"Of the {total:,} rows of {rows.origin}, a random sample of {count:,} was used."
+        for rows, count in used
+        if count < (total := rows.sampled_from or len(rows))
+    ]
+    if split.duplicates:
+        notes.append(f"{split.duplicates:,} duplicates in {split.test.origin} were left out, so each row counts once.")
+    return notes
 
 
 def _require_labels(option: str, split: Split, task: Task, has_loss: bool) -> None:

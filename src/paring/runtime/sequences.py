@@ -25,8 +25,12 @@ class SequenceEncoder(PromptEncoder):
         assert inputs.start_id is not None
         self._start = inputs.start_id
 
+    def texts(self, rows: Rows) -> Encoded:
+        """Without their answers."""
+        return self._text(replace(rows, inputs=dict(list(rows.inputs.items())[:1])))
+
     def __call__(self, rows: Rows) -> Encoded:
-        texts = self._text(replace(rows, inputs=dict(list(rows.inputs.items())[:1])))
+        texts = self.texts(rows)
         given = rows.inputs.get(TEXT_KEYS[1], np.full(len(rows), "", object)).tolist()
         answers = [
             [self._start, *[*it.ids, self.inputs.stop_ids[0]][:LONGEST_ANSWER]]
