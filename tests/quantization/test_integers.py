@@ -98,7 +98,7 @@ def test_the_commonest_tokens_keep_8_bits_in_the_file_too(pair, tmp_path):
     inputs = models.batch(9, 20)
     common = inputs["input_ids"].unique()
     network = original.copy()
-    quantize_tables(network, 4, common.bincount(minlength=len(models.VOCABULARY)))
+    quantize_tables(network, 4, 100 * common.bincount(minlength=len(models.VOCABULARY)))
     ((path, table),) = network.find(IntegerTable).items()
     assert torch.equal(table.fine_entries(), common)
     wanted = original.get_submodule(path)(common)

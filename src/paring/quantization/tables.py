@@ -9,6 +9,8 @@ from paring.graph.network import Network
 
 _SMALLEST_TABLE_ENTRIES = 1000  # smaller tables gain nothing
 FINE_SHARE = 1 / 20  # of a table's entries
+# Anyone who has the file can list its 8-bit entries. A rarer token could give away a name in someone's row.
+_FEWEST_ROWS_FOR_A_FINE_ENTRY = 20
 
 
 def large_tables(network: Network) -> dict[str, Table]:
@@ -23,13 +25,16 @@ def quantize_tables(network: Network, bits: int, token_counts: Tensor | None = N
 
 @torch.no_grad()
 def integer_table(table: Table, bits: int, token_counts: Tensor | None) -> IntegerTable:
-    """No entry is ever dropped. A few tokens make up most of any text, so the commonest keep 8 bits."""
+    """No entry is ever dropped. A few tokens make up most of any text, so the commonest keep 8 bits.
+
+    `token_counts` gives, for each token, the number of distinct rows that hold it.
+    """
     mean = table.weight.mean(0)
     blocks = [_signed_codes(block - mean, bits) for block in table.weight.split(512)]
     codes, scale = map(torch.cat, zip(*blocks, strict=True))
     if token_counts is not None and len(token_counts) <= len(codes):
         counts, tokens = token_counts.to(mean.device).topk(int(len(token_counts) * FINE_SHARE))
-        common = tokens[counts > 0]
+        common = tokens[counts >= _FEWEST_ROWS_FOR_A_FINE_ENTRY]
         codes[common], scale[common] = _signed_codes(table.weight[common] - mean, 8)
     return IntegerTable(codes, scale, mean, bits)
 

@@ -42,8 +42,7 @@ class Column:
         if self.kind == "category":
             positions = pd.Index(self.values, dtype=object).get_indexer(pd.Index(cells.names(column), dtype=object))
             if len(column) >= _FEWEST_ROWS_TO_WARN_OF and (positions < 0).all() and column.notna().any():
-                message = f"No value of {self.name!r} in {origin} was seen in training, which had {self.values[:3]}."
-                warnings.warn(message, stacklevel=1)
+                warnings.warn(f"No value of {self.name!r} in {origin} was seen in training.", stacklevel=1)
             return (positions[:, None] == np.arange(self.width)).astype(np.float32)
         if self.kind == "text":
             rows = [set(WORD.findall(text)) for text in cells.names(column)]

@@ -48,7 +48,7 @@ class TextInputs:
 
 @dataclass(frozen=True)
 class ArrayInput:
-    """One numeric input: its type, a row's shape, and for whole numbers the highest value."""
+    """One numeric input: its type, a row's shape, and for whole numbers a value that is safe to make up."""
 
     dtype: str
     shape: list[int]
@@ -97,10 +97,13 @@ class TextEncoder:
         return Encoded(lengths, feed)
 
     def counts(self, rows: Rows) -> NDArray[np.intp]:
-        """How often each token of the vocabulary occurs in the rows."""
-        encoded = self(rows)
-        ids = [encoded.feed(batch)["input_ids"].ravel() for batch in encoded.by_length(SERVING_TOKENS)]
-        return np.bincount(np.concatenate(ids), minlength=self.tokenizer.get_vocab_size())
+        """For each token of the vocabulary, how many distinct rows hold it."""
+        encoded, distinct = self(rows), set()
+        for feed in map(encoded.feed, encoded.by_length(SERVING_TOKENS)):
+            for ids, mask in zip(feed["input_ids"], feed["attention_mask"], strict=True):
+                distinct.add(frozenset(ids[mask == 1].tolist()))
+        tokens = np.array([token for row in distinct for token in row], np.intp)
+        return np.bincount(tokens, minlength=self.tokenizer.get_vocab_size())
 
 
 def _places(encodings: list[Encoding], real: NDArray[np.bool_], text: int) -> Feed:

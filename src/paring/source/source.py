@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from torch import nn
 
@@ -143,12 +144,18 @@ class Source:
         else:
             given = rows.inputs
         inputs = {
-            name: ArrayInput(
-                str(array.dtype), list(array.shape[1:]), None if array.dtype.kind == "f" else int(array.max())
-            )
+            name: ArrayInput(str(array.dtype), list(array.shape[1:]), _highest_to_make_up(array))
             for name in parameters
             if (array := given.get(name)) is not None
         }
         if not inputs:
             raise InputError(f"The model's forward takes {parameters}, and the data has {list(given)}.")
         return ArrayEncoder(inputs)
+
+
+def _highest_to_make_up(array: NDArray[Any]) -> int | None:
+    """Of whole numbers, the highest rounded down to 2^n - 1. It is shipped, so it mustn't be a row's own value."""
+    if array.dtype.kind == "f":
+        return None
+    bits = (max(0, int(array.max())) + 1).bit_length() - 1
+    return 2**bits - 1
