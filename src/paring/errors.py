@@ -15,8 +15,11 @@ def how_to_install(error: ImportError) -> str:
     """What a light install lacks, as a command. If it lacks nothing, the error's own words."""
     import re
     from importlib.metadata import Distribution, requires
+    from importlib.util import find_spec
 
     needed = [it for it in requires("paring") or () if ";" not in it]
+    if find_spec("onnxruntime"):  # it may be onnxruntime-gpu, which installing the other would break
+        needed = [requirement for requirement in needed if not requirement.startswith("onnxruntime")]
     lacking = [f'"{it}"' for it in needed if not any(Distribution.discover(name=re.split(r"[<>=]", it)[0]))]
     if not lacking:
         return str(error)

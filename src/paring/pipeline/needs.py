@@ -1,16 +1,13 @@
 """The memory that a job needs, so that one that can't fit is refused before it starts."""
 
-from contextlib import suppress
-from pathlib import Path
-
 import psutil
 
 from paring.errors import InputError
 from paring.pipeline.job import Job
+from paring.resources import memory_limit
 
 # In bytes for the libraries and batches, and in copies of the float weights.
 _LEAST, _USUAL = (0.6e9, 4), (1.2e9, 14)
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def gigabytes_needed(job: Job) -> tuple[float, float]:
@@ -22,9 +19,7 @@ def gigabytes_needed(job: Job) -> tuple[float, float]:
 def gigabytes_here() -> float:
     """That this process has, or could still get."""
     room = psutil.virtual_memory().available + psutil.swap_memory().free + psutil.Process().memory_info().rss
-    with suppress(OSError, ValueError):
-        room = min(room, int(_CONTAINER_LIMIT.read_text()))
-    return room / 1e9
+    return min(room, memory_limit()) / 1e9
 
 
 def check_memory(job: Job) -> None:

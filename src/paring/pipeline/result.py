@@ -21,7 +21,7 @@ from paring.runtime.folder import claimed, publish, source_folders
 from paring.runtime.manifest import WEIGHTS_FILE, Manifest
 from paring.runtime.run_folder import DISAGREEMENTS_FILE, run_folder_of, write_private
 from paring.source.edits import take_apart
-from paring.train.devices import choose_device
+from paring.train.devices import choose_device, limited_to
 from paring.train.team import joined
 
 _Options = TypeVar("_Options", bound=Options)
@@ -80,7 +80,8 @@ def made(
     """The checkpoints go once the result is saved there, or else is handed over."""
     sources = source_folders(request.model, request.options)
     with joined(choose_device(request.options.device)), claimed(output, sources) if output else nullcontext():
-        result = method(request)
+        with limited_to(request.options.threads):
+            result = method(request)
         result._sources = sources
         if output:
             result.save(output)

@@ -2,9 +2,11 @@
 
 import platform
 from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
 from typing import Any, Literal
 
+import onnxruntime
+
+from paring.resources import core_limit
 from paring.runtime.recipe import Recipe
 from paring.runtime.routing import Routing
 from paring.runtime.timing import Speed
@@ -163,5 +165,6 @@ class Evaluation:
 
 
 def describe_machine(threads: int | None) -> str:
+    threads = threads or core_limit()
     count = f"{threads} thread{'s' * (threads != 1)}" if threads else "its default threads"
-    return f"ONNX Runtime {version('onnxruntime')} with {count}, on this {platform.machine()} CPU"
+    return f"ONNX Runtime {onnxruntime.__version__} with {count}, on this {platform.machine()} CPU"

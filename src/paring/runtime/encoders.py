@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from paring.data.rows import Rows
+from paring.resources import core_limit
 from paring.runtime.encoding import SERVING_TOKENS, ArrayEncoder, ArrayInput, TextEncoder, TextInputs
 from paring.runtime.images import ImageEncoder, ImageInputs
 from paring.runtime.prompts import PromptEncoder, PromptInputs
@@ -74,6 +75,6 @@ def run_chunks(model: Runner, encoder: Encoder, rows: Rows, size: int = _ROWS_AT
 
 def _on_all_cores(decode: Callable[[Any], Feed], batches: list[Any]) -> Iterator[Feed]:
     """Many at a time and between the model's runs, since its threads and these would slow each other down."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(core_limit() or os.cpu_count()) as pool:
         for start in range(0, len(batches), _BATCHES_DECODED_AT_ONCE):
             yield from list(pool.map(decode, batches[start : start + _BATCHES_DECODED_AT_ONCE]))

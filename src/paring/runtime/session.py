@@ -7,17 +7,19 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from paring.resources import core_limit
+
 Feed = dict[str, NDArray[Any]]
 PAST, PRESENT = "past_key_values.", "present."  # how the inputs and outputs of a cache start
 
 
 class Session:
-    """Runs a file with the runtime's default optimisations. `threads` of None leaves the count to it."""
+    """Runs a file with the runtime's default optimisations. `threads` of None takes the cores that may be used."""
 
     def __init__(self, path: Path, threads: int | None = None, *, takes_turns: bool = False) -> None:
         onnxruntime.disable_telemetry_events()  # in case it was imported before Paring
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or 0
+        options.intra_op_num_threads = threads or core_limit() or 0
         options.log_severity_level = 3
         if takes_turns:
             # Otherwise its threads spin on after a run, and slow down whatever is timed next.

@@ -8,10 +8,12 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from paring.errors import InputError, first_line
 from paring.graph.capture import Batch
 from paring.graph.network import Network
+from paring.resources import core_limit
 from paring.runtime.session import Feed
 from paring.tasks.task import model_inputs
 
@@ -40,19 +42,30 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 
 
 @contextmanager
+def limited_to(threads: int | None) -> Iterator[None]:
+    """torch and NumPy compute with this many threads; by default with torch's, or fewer if fewer cores may be used."""
+    before = torch.get_num_threads()
+    count = threads or min(before, core_limit() or before)
+    torch.set_num_threads(count)
+    try:
+        with threadpool_limits(count, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
 def working(threads: int | None) -> Iterator[None]:
     """Set the process up for training, and put it back afterwards."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads or before)
     # glibc hands freed tensors back to the kernel, and faulting them in again takes a third of each step.
     libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
     if libc:
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, 1 << 30)
     try:
-        yield
+        with limited_to(threads):
+            yield
     finally:
-        torch.set_num_threads(before)
         if libc:
             # glibc's default, and the thresholds that it reaches by itself once it has seen large tensors.
             for setting in ((_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20)):
