@@ -9,8 +9,11 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from paring import InputError
-from paring.data import files
-from paring.data.rows import read_rows, stream_rows
+from paring.data import files, limits
+from paring.data.chunks import CHUNK_ROWS
+from paring.data.header import FileOptions
+from paring.data.parts import read_parts
+from paring.data.rows import read_rows
 
 TEXTS = ["a fine, warm film", 'he said "no"; twice', "two\nlines of café", "NA"]
 LABELS = ["yes", "no", "007", "yes"]
@@ -66,8 +69,7 @@ def test_a_single_column_is_not_split_at_its_punctuation(tmp_path):
     assert list(read_rows(tmp_path / "a.csv").inputs["text"]) == texts
 
 
-def test_quotes_that_first_come_late_in_a_large_file_are_understood(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_WHOLLY_SNIFFED_BYTES", 1000)
+def test_quotes_that_first_come_late_in_a_large_file_are_understood(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\n" + "a b,1\n" * 50_000 + '"x, ""y""",2\n"z",3\n')
     assert list(read_rows(tmp_path / "a.csv").inputs["text"][-3:]) == ["a b", 'x, "y"', "z"]
 
@@ -75,14 +77,14 @@ def test_quotes_that_first_come_late_in_a_large_file_are_understood(tmp_path, mo
 def test_a_streamed_file_gives_every_row_from_the_column_that_its_start_picked(tmp_path):
     texts = [f"row number {number}" for number in range(20_000)]
     pd.DataFrame({"body": texts, "note": [""] * 9000 + texts[9000:]}).to_csv(tmp_path / "a.csv", index=False)
-    parts = list(stream_rows(tmp_path / "a.csv"))
-    assert max(map(len, parts)) <= files.CHUNK_ROWS
+    parts = [part.rows for part in read_parts(tmp_path / "a.csv", FileOptions())]
+    assert max(map(len, parts)) <= CHUNK_ROWS
     assert [text for part in parts for text in part.inputs["text"]] == texts
 
 
 def test_a_workbook_is_limited_by_its_unpacked_size(tmp_path, monkeypatch):
     pd.DataFrame({"text": ["the same words"] * 5000}).to_excel(tmp_path / "a.xlsx")
-    monkeypatch.setattr(files, "LARGEST_WORKBOOK_BYTES", 2 * (tmp_path / "a.xlsx").stat().st_size)
+    monkeypatch.setattr(limits, "LARGEST_WORKBOOK", 2 * (tmp_path / "a.xlsx").stat().st_size)
     with pytest.raises(InputError, match="over the limit"):
         read_rows(tmp_path / "a.xlsx")
 
@@ -114,7 +116,7 @@ def test_an_unusable_file_is_refused_in_one_line(tmp_path, name, content, messag
 
 
 def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LARGEST_FILE_BYTES", 1_000_000)
+    monkeypatch.setattr(limits, "LARGEST_FILE", 1_000_000)
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"some text\n" * 500_000))
     with pytest.raises(InputError, match="over the limit of 1 MB"):
         read_rows(tmp_path / "a.txt.gz")

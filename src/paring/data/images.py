@@ -12,6 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from paring.data import limits
 from paring.errors import InputError, first_line
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm", ".heic")
@@ -33,12 +34,17 @@ class Picture:
         try:
             if not isinstance(image, Image.Image):
                 image = Image.open(io.BytesIO(image) if isinstance(image, bytes) else image, formats=_FORMATS)
-                if roughly:
-                    image.draft(None, (roughly, roughly))
+            _check_size(*image.size)
+            if roughly and image is not self.content:
+                image.draft(None, (roughly, roughly))
             image.load()
             image = ImageOps.exif_transpose(image) if image.getexif() else image
-            return image if image.mode == "RGB" else image.convert("RGB")
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            return image if image.mode == "RGB" else _in_8_bits(image).convert("RGB")
+        except Image.DecompressionBombError as error:
+            raise InputError(
+                f"The image {self.name} is over the limit of {limits.MOST_PIXELS:,} pixels. Resize or remove it."
+            ) from error
+        except (OSError, ValueError, SyntaxError) as error:
             cause = "it is in no known image format" if isinstance(error, Image.UnidentifiedImageError) else error
             raise InputError(
                 f"The image {self.name} can't be read: {first_line(Exception(cause))}. Repair or remove it."
@@ -52,6 +58,27 @@ class Picture:
         return set(map(hash, enumerate(np.where(rises, rises, -lines[:, 0]).tolist())))
 
 
+def _check_size(width: int, height: int) -> None:
+    if width * height > limits.MOST_PIXELS:
+        raise Image.DecompressionBombError
+    if max(width, height) > limits.MOST_ASPECT_RATIO * min(width, height):
+        raise ValueError(
+            f"it is {width:,} x {height:,} pixels, and the limit is one side {limits.MOST_ASPECT_RATIO} times the other"
+        )
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip deeper greys at 255. Those of 32 bits state no range, so their values tell it."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.nan_to_num(np.asarray(image, np.float32))
+    if image.mode.startswith("I;16") or values.max() > 255:
+        values /= 257
+    elif image.mode == "F" and values.max() <= 1:
+        values *= 255
+    return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+
+
 def looks_like_image(value: Any) -> bool:
     if isinstance(value, Mapping):
         return "bytes" in value or "path" in value  # as Hugging Face data sets store them
@@ -62,10 +89,9 @@ def looks_like_image(value: Any) -> bool:
     return isinstance(value, bytes | bytearray | Image.Image)
 
 
-def pictures(values: Iterable[Any], folder: Path, origin: str, skipped: int = 0) -> NDArray[np.object_]:
-    """Paths among the values are relative to `folder`. `skipped` rows of `origin` came before them."""
-    found = (_picture(value, folder, f"in row {row} of {origin}") for row, value in enumerate(values, skipped + 1))
-    return np.fromiter(found, object)
+def pictures(numbered: Iterable[tuple[int, Any]], folder: Path, origin: str) -> NDArray[np.object_]:
+    """Each value comes after the number of its row, from 0. Paths among them are relative to `folder`."""
+    return np.fromiter((_picture(value, folder, f"in row {row + 1} of {origin}") for row, value in numbered), object)
 
 
 def _picture(value: Any, folder: Path, place: str) -> Picture:

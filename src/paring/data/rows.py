@@ -1,8 +1,9 @@
 """Whatever the user gives as data, as rows."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from paring.data import columns
-from paring.data.files import read_chunks, read_sample
+from paring.data import columns, limits
+from paring.data.files import read_sample
+from paring.data.header import FileOptions
 from paring.data.images import list_folder, looks_like_image, pictures
+from paring.data.preview import preview
 from paring.errors import InputError
 
 TEXT_KEYS = ("text", "text_pair")
@@ -61,73 +64,138 @@ def text_rows(*texts: Iterable[Any]) -> Rows:
     return Rows(dict(zip(TEXT_KEYS, cells, strict=False)))
 
 
+def one_by_one(rows: Rows) -> Rows:
+    """Each text of a pair as a row of its own, for a model that takes single texts. A pair's label is of neither."""
+    if not rows.is_text or len(rows.inputs) == 1:
+        return rows
+    return replace(rows, inputs={TEXT_KEYS[0]: np.stack(list(rows.inputs.values()), 1).ravel()}, labels=None)
+
+
 def read_rows(
     data: Any,
     *,
     text_column: str | Sequence[str] | None = None,
     label_column: str | None = None,
+    encoding: str | None = None,
+    no_header: bool = False,
     usual_columns: Sequence[str] = (),
     usual_labels: Sequence[str] = (),
     labelled: bool = True,
     images: bool = False,
     arrays: int = 1,
-    folder: Path = Path(),
-    origin: str = "the data",
 ) -> Rows:
     """Rows from a path, data frame, Hugging Face dataset, list of texts or pairs, array, dict or loader.
 
     `usual_columns` are the text columns if the table has them and no others were asked for; likewise `usual_labels`.
     With `images`, the rows are pictures instead of texts, and a path may be a folder of them. In a tuple of arrays,
     the first `arrays` are inputs, and one more is the labels. Of a large file, only a sample is read.
-    A data frame may say which `folder` and file it came from.
     """
-    listed = False
+    folder, origin, listed, options = Path(), "the data", False, FileOptions()
     if images and looks_like_image(data):
         data = [data]
     if isinstance(data, str | os.PathLike):
         path = Path(data)
-        origin, listed = path.resolve().name if path.is_dir() else path.name, images and path.is_dir()
-        folder, data = (path, list_folder(path)) if listed else (path.parent, read_sample(path))
-    elif hasattr(data, "column_names") and hasattr(data, "to_pandas"):
+        if listed := images and path.is_dir():
+            folder, origin, data = path, path.resolve().name, list_folder(path)
+        else:
+            options = FileOptions(encoding, no_header).expecting(text_column, label_column, usual_columns, usual_labels)
+            folder, origin, data = path.parent, path.name, read_sample(path, options)
+    if (table := as_frame(data)) is None:
+        if images and isinstance(data, Sequence | np.ndarray) and len(data) and looks_like_image(data[0]):
+            return Rows({IMAGE_KEY: pictures(enumerate(data), folder, origin)})
+        rows = _from_objects(data, arrays)
+        return _checked(rows, range(len(rows)), origin) if rows.is_text else rows
+    label_column = label_column or next((name for name in usual_labels if columns.find(table, name)), None)
+    label = columns.pick_label(table, label_column, origin) if labelled else None
+    chosen = choose_inputs(table, text_column, usual_columns, label, images, origin)
+    if len(table) and not columns.hold_anything(table, chosen):
+        raise empty_column(table, chosen, origin)
+    if labelled and options.no_header and not label:
+        label = columns.pick_unnamed_label(table, chosen)
+    roles, labels = {"images" if images else "text": chosen}, None
+    if label and label not in chosen and table[label].notna().any():
+        roles["labels"] = [label]
+        labels = table[label].astype(object).where(table[label].notna(), None).to_numpy()
+    elif labelled:
+        roles["labels"] = []
+    rows = rows_of_table(table.reset_index(drop=True), chosen, images, folder, origin)
+    preview(origin, table, roles)
+    return replace(rows, labels=labels, labels_are_folders=listed, sampled_from=table.attrs.get("sampled_from"))
+
+
+def as_frame(data: Any) -> pd.DataFrame | None:
+    """A data frame, a Hugging Face dataset or a dict of texts, with its columns named by strings."""
+    if hasattr(data, "column_names") and hasattr(data, "to_pandas"):
         data = data.to_pandas()
     elif isinstance(data, Mapping) and any(map(_holds_text, data.values())):
         data = pd.DataFrame(dict(data))
-    if not isinstance(data, pd.DataFrame):
-        if images and isinstance(data, Sequence | np.ndarray) and len(data) and looks_like_image(data[0]):
-            return Rows({IMAGE_KEY: pictures(data, folder, origin)})
-        return _from_objects(data, arrays)
-    table = data.rename(columns=str)
-    label_column = label_column or next((name for name in usual_labels if columns.find(table, name)), None)
-    label = columns.pick_label(table, label_column, origin) if labelled else None
-    if not text_column and usual_columns and all(columns.find(table, name) for name in usual_columns):
-        text_column = usual_columns
-    texts = (columns.pick_images if images else columns.pick_texts)(table, text_column, label, origin)
-    labels = None
-    if label and label not in texts and table[label].notna().any():
-        labels = table[label].astype(object).where(table[label].notna(), None).to_numpy()
+    return data.rename(columns=str) if isinstance(data, pd.DataFrame) else None
+
+
+def choose_inputs(
+    table: pd.DataFrame,
+    asked: str | Sequence[str] | None,
+    usual: Sequence[str],
+    label: str | None,
+    images: bool,
+    origin: str,
+) -> list[str]:
+    """The columns that the model reads. Another file's columns without a name say nothing of this one's."""
+    if not asked and usual and all(columns.find(table, name) and not columns.is_unnamed(name) for name in usual):
+        asked = usual
+    return (columns.pick_images if images else columns.pick_texts)(table, asked, label, origin)
+
+
+def empty_column(table: pd.DataFrame, chosen: list[str], origin: str) -> InputError:
+    return InputError(
+        f"The column {chosen[0]!r} of {origin} is empty. Choose among {columns.listed(table)} with --text-column."
+    )
+
+
+def rows_of_table(table: pd.DataFrame, chosen: list[str], images: bool, folder: Path, origin: str) -> Rows:
+    """The table's index numbers its rows, from 0. Paths of images are relative to `folder`."""
     if images:
-        first = table.index.start if isinstance(table.index, pd.RangeIndex) else 0
-        inputs = {IMAGE_KEY: pictures(table[texts[0]], folder, origin, first)}
-    else:
-        inputs = text_rows(*(table[name] for name in texts)).inputs
-    return Rows(inputs, labels, origin, tuple(texts), listed, data.attrs.get("sampled_from"))
+        found = pictures(zip(table.index.tolist(), table[chosen[0]], strict=True), folder, origin)
+        return Rows({IMAGE_KEY: found}, origin=origin, text_columns=tuple(chosen))
+    for name in chosen:
+        first = next(iter(table[name].head(100).dropna()), None)
+        inner = first[0] if isinstance(first, list | np.ndarray) and len(first) else first
+        if isinstance(inner, Mapping | bytes | bytearray):
+            raise InputError(
+                f"The column {name!r} of {origin} holds {str(first)[:40]!r}, which is no text. "
+                f"Choose among {columns.listed(table)} with --text-column."
+            )
+    rows = replace(text_rows(*(table[name] for name in chosen)), origin=origin, text_columns=tuple(chosen))
+    return _checked(rows, table.index + 1, origin)
 
 
-def stream_rows(data: Any, **reading: Any) -> Iterator[Rows]:
-    """All of the rows, as `read_rows` takes them. A file's come in chunks, and the first of those picks the columns."""
-    is_file = isinstance(data, str | os.PathLike) and not Path(data).is_dir()
-    if not is_file or (reading.get("images") and looks_like_image(data)):
-        yield read_rows(data, **reading)
-        return
-    path, start = Path(data), 0
-    for chunk in read_chunks(path):
-        numbered = chunk.set_axis(pd.RangeIndex(start, start := start + len(chunk)))
-        yield (rows := read_rows(numbered, **reading, folder=path.parent, origin=path.name))
-        reading["text_column"] = rows.text_columns
+def _checked(rows: Rows, numbers: Any, origin: str) -> Rows:
+    """Refuse the texts that a tokenizer would fail on. `numbers` are those of the rows, for a message."""
+    for column in rows.inputs.values():
+        texts = column.tolist()
+        if (length := max(map(len, texts), default=0)) > limits.LONGEST_TEXT:
+            row = numbers[list(map(len, texts)).index(length)]
+            raise InputError(
+                f"Row {row:,} of {origin} has a text of {length:,} characters, over the limit of "
+                f"{limits.LONGEST_TEXT:,}. Split it into several rows."
+            )
+        try:
+            for text in filterfalse(str.isascii, texts):
+                text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"Row {numbers[texts.index(error.object)]:,} of {origin} holds {error.object[error.start]!a}, half of "
+                "an emoji or another character. Remove that half."
+            ) from error
+    return rows
 
 
 def _holds_text(values: Any) -> bool:
-    return isinstance(values, Iterable) and isinstance(next(iter(values), None), str)
+    """Whether the first value that isn't missing is a text."""
+    if not isinstance(values, Iterable):
+        return False
+    present = (value for value in values if value is not None and value is not pd.NA and value is not np.nan)
+    return isinstance(next(present, None), str)
 
 
 def _from_objects(data: Any, arrays: int) -> Rows:
@@ -140,7 +208,7 @@ def _from_objects(data: Any, arrays: int) -> Rows:
             _from_batches([data], arrays) if not _holds_text(data[0]) or isinstance(data[0], Mapping) else _pairs(data)
         )
     items = list(data)
-    if not items or isinstance(items[0], str):
+    if not items or _holds_text(items):
         return text_rows(items)
     if _holds_text(items[0]) and not isinstance(items[0], Mapping):
         return _pairs(items)

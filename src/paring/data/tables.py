@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from paring.data import cells, columns
-from paring.data.files import CHUNK_ROWS, read_chunks
+from paring.data import cells, columns, limits
+from paring.data.chunks import CHUNK_ROWS, Chunk
+from paring.data.files import AS_USUAL, read_every_row
+from paring.data.header import FileOptions
+from paring.data.preview import preview
 from paring.errors import InputError
 
-MOST_COLUMNS = 2000
 _TOTALS = ("total", "totals", "grand total", "sum")
 
 
@@ -24,13 +27,15 @@ class Table:
     content: Any
     origin: str
     named: bool
+    options: FileOptions = AS_USUAL
+    first_row: int = 0  # its number, if the frame is a piece of a longer table
 
     @classmethod
-    def of(cls, data: Any, origin: str = "the data") -> "Table":
+    def of(cls, data: Any, origin: str = "the data", options: FileOptions = AS_USUAL) -> "Table":
         if isinstance(data, Table):
             return data
         if isinstance(data, str | os.PathLike):
-            return cls(Path(data), Path(data).name, True)
+            return cls(Path(data), Path(data).name, True, options)
         if is_polars(data):
             return cls(data, origin, True)
         if hasattr(data, "column_names") and hasattr(data, "to_pandas"):
@@ -47,37 +52,58 @@ class Table:
         return cls(data, origin, any(isinstance(name, str) for name in data.columns))
 
     def chunks(self) -> Iterator[pd.DataFrame]:
-        """A few thousand rows at a time, indexed by their numbers from 0."""
-        start = 0
-        for chunk in self._chunks():
-            names = pd.Index([str(name) for name in chunk.columns] if self.named else unnamed(chunk.shape[1]))
-            if len(names) > MOST_COLUMNS:
-                raise InputError(f"A table can have {MOST_COLUMNS:,} columns; {self.origin} has {len(names):,}.")
-            if names.has_duplicates:
-                raise InputError(f"Two columns of {self.origin} are named {names[names.duplicated()][0]!r}.")
-            yield chunk.set_axis(names, axis=1).set_axis(pd.RangeIndex(start, start + len(chunk)))
-            start += len(chunk)
+        """A few thousand rows at a time, indexed by their numbers from 0. A file's empty rows are left out."""
+        return (rows for _, _, rows in self._chunks() if len(rows))
+
+    def pieces(self) -> Iterator[tuple[Chunk, NDArray[np.bool_], "Table"]]:
+        """Every row, in chunks. With each, which of its rows aren't empty rows of a file, and those as a table."""
+        for chunk, filled, rows in self._chunks():
+            yield chunk, filled, replace(self, content=rows, first_row=rows.index.start)  # type: ignore[attr-defined]
+
+    def _chunks(self) -> Iterator[tuple[Chunk, NDArray[np.bool_], pd.DataFrame]]:
+        is_file, start = isinstance(self.content, Path), self.first_row
+        for chunk in read_every_row(self.content, self.options) if is_file else map(Chunk.of, self._slices()):
+            chunk = replace(chunk, cells=chunk.cells.set_axis(self._names(chunk.cells), axis=1))
+            filled = chunk.is_filled() if is_file else np.ones(len(chunk.cells), bool)
+            rows = chunk.cells if filled.all() else chunk.cells[filled]
+            if is_file and len(rows):
+                if not start and _opens_with_units(rows):
+                    raise InputError(f"The row below the header of {self.origin} holds units or notes. Remove it.")
+                if _ends_with_totals(rows):
+                    raise InputError(f"The last row of {self.origin} holds totals. Remove it.")
+            yield chunk, filled, rows.set_axis(pd.RangeIndex(start, start + len(rows)))
+            start += len(rows)
         if not start:
             raise InputError(f"There are no rows in {self.origin}.")
 
-    def _chunks(self) -> Iterator[pd.DataFrame]:
-        if isinstance(self.content, Path):
-            for number, chunk in enumerate(read_chunks(self.content)):
-                if not number and _opens_with_units(chunk):
-                    raise InputError(f"The row below the header of {self.origin} holds units or notes. Remove it.")
-                if _ends_with_totals(chunk):
-                    raise InputError(f"The last row of {self.origin} holds totals. Remove it.")
-                yield chunk
-            return
+    def _slices(self) -> Iterator[pd.DataFrame]:
         for start in range(0, len(self.content), CHUNK_ROWS):
             if is_polars(self.content):
-                yield pd.DataFrame({it.name: _from_polars(it) for it in self.content[start : start + CHUNK_ROWS]})
+                piece = self.content[start : start + CHUNK_ROWS]
+                yield pd.DataFrame({column.name: _from_polars(column) for column in piece})
             else:
                 yield self.content.iloc[start : start + CHUNK_ROWS]
 
+    def _names(self, chunk: pd.DataFrame) -> pd.Index:
+        names = pd.Index([str(name) for name in chunk.columns] if self.named else unnamed(chunk.shape[1]))
+        if len(names) > limits.MOST_TABLE_COLUMNS:
+            raise InputError(
+                f"A table can have {limits.MOST_TABLE_COLUMNS:,} columns; {self.origin} has {len(names):,}. "
+                "Bring it under that limit."
+            )
+        if names.has_duplicates:
+            raise InputError(f"Two columns of {self.origin} are named {names[names.duplicated()][0]!r}.")
+        return names
+
     def select(self, chunk: pd.DataFrame, needed: list[str], order: list[str]) -> pd.DataFrame:
         """The `needed` columns of a chunk, under those names. A table without names has its columns in `order`."""
-        if not self.named or (order == unnamed(len(order)) and not set(needed) <= set(chunk.columns)):
+        preview(self.origin, chosen := self._select(chunk, needed, order), {"features": needed})
+        return chosen
+
+    def _select(self, chunk: pd.DataFrame, needed: list[str], order: list[str]) -> pd.DataFrame:
+        has_names = set(needed) <= set(chunk.columns)
+        by_place = self.options.no_header and (chunk.shape[1] == len(order) or not has_names)
+        if by_place or not self.named or (order == unnamed(len(order)) and not has_names):
             if chunk.shape[1] != len(order):
                 raise InputError(f"Without names to match, {len(order)} columns are needed; got {chunk.shape[1]}.")
             return chunk.set_axis(order, axis=1)[needed]

@@ -1,7 +1,7 @@
 """An output folder, ready to answer."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,11 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from paring.data.rows import Rows, stream_rows, text_rows
+from paring.data.columns import as_names
+from paring.data.header import FileOptions
+from paring.data.parts import Part, kept_columns, read_parts
+from paring.data.rows import Rows, one_by_one, text_rows
+from paring.data.tables import Table
 from paring.errors import InputError
 from paring.runtime.encoders import open_encoder, run_chunks, run_rows
 from paring.runtime.encoding import ArrayEncoder, TextEncoder
@@ -21,11 +25,12 @@ from paring.runtime.generation import Prompt, Sampling, Writer
 from paring.runtime.images import ImageEncoder
 from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.prompts import PromptEncoder, single_texts
+from paring.runtime.results import Results, line_up, spread
 from paring.runtime.sequences import SequenceEncoder
 from paring.runtime.session import Session
-from paring.runtime.tables import TableEncoder
+from paring.runtime.tables import FEATURES, TableEncoder, TableInputs
 from paring.runtime.windows import Windows
-from paring.tasks import task_named
+from paring.tasks import Embedding, task_named
 from paring.tasks.task import Task
 
 Columns = str | Sequence[str] | None
@@ -46,28 +51,48 @@ class Predictor:
             Windows(self.encoder) if isinstance(self.encoder, TextEncoder) and self.task.reads_places else None
         )
 
-    def predict(self, inputs: Any, *, text_column: Columns = None) -> Any:
-        """For each row its label, labels, score, embedding, entities, answer or continuation; or the tensors."""
-        task, parts = self._read(inputs, text_column)
-        return task.predict(np.concatenate([it for rows in parts for it in self._answers(rows)]))
+    def predict(
+        self, inputs: Any, *, text_column: Columns = None, encoding: str | None = None, no_header: bool = False
+    ) -> Any:
+        """For each row its label, labels, score, embedding, entities, answer or continuation; or the tensors.
 
-    def outputs(self, inputs: Any, *, text_column: Columns = None) -> Any:
+        A row of a file or a data frame that holds no input gets None, or NaN among numbers.
+        """
+        task, parts = self._read(inputs, text_column, FileOptions(encoding, no_header))
+        masks: list[NDArray[np.bool_]] = []
+        answers = [answer for rows in _rows_in(parts, masks) for answer in self._answers(rows)]
+        return spread(task.predict(np.concatenate(answers)), np.concatenate(masks))
+
+    def outputs(
+        self, inputs: Any, *, text_column: Columns = None, encoding: str | None = None, no_header: bool = False
+    ) -> Any:
         """The model's own output for each row: logits, or the embedding. A language model's are for the next token.
 
         Outputs for each token are padded to the longest row.
         """
-        task, parts = self._read(inputs, text_column)
-        if writer := self._writer:
-            return np.stack([writer.read(writer.tokens(text)) for rows in parts for text in single_texts(rows)])
-        if self._windows:
-            rows = text_rows(*map(np.concatenate, zip(*(it.inputs.values() for it in parts), strict=True)))
-            return task.as_given(self.session(self.encoder(rows).feed(np.arange(len(rows)))))
-        return task.as_given(np.concatenate([it for rows in parts for it in self._answers(rows)]))
+        task, parts = self._read(inputs, text_column, FileOptions(encoding, no_header))
+        masks: list[NDArray[np.bool_]] = []
+        outputs = self._outputs(task, _rows_in(parts, masks))
+        return spread(outputs, np.concatenate(masks))
 
-    def columns(self, inputs: Any, *, text_column: Columns = None) -> Iterator[dict[str, NDArray[Any]]]:
-        """Results as named columns, a few thousand rows at a time."""
-        task, parts = self._read(inputs, text_column)
-        return (task.columns(it) for rows in _read_ahead(parts) for it in self._answers(rows))
+    def columns(
+        self,
+        inputs: Any,
+        *,
+        text_column: Columns = None,
+        keep_column: Columns = None,
+        encoding: str | None = None,
+        no_header: bool = False,
+    ) -> Iterator[dict[str, NDArray[Any]]]:
+        """Results as named columns, a few thousand rows at a time, followed by the input's own `keep_column`s."""
+        return map(Results.columns, self.results(inputs, text_column, keep_column, FileOptions(encoding, no_header)))
+
+    def results(
+        self, inputs: Any, text_column: Columns, keep_column: Columns, options: FileOptions
+    ) -> Iterator[Results]:
+        """What `columns` gives, in the form that tells a blank line from an empty row."""
+        task, parts = self._read(inputs, text_column, options, as_names(keep_column))
+        return line_up(_read_ahead(parts), partial(self._columns, task))
 
     @overload
     def generate(self, prompt: Prompt, *, stream: Literal[False] = False, **sampling: Any) -> str: ...
@@ -90,7 +115,35 @@ class Predictor:
         pieces = self._writer.write(self._writer.tokens(prompt), sampling)
         return pieces if stream else "".join(pieces)
 
+    def _outputs(self, task: Task, parts: Iterator[Rows]) -> Any:
+        if writer := self._writer:
+            return np.stack([writer.read(writer.tokens(text)) for rows in parts for text in single_texts(rows)])
+        if self._windows:
+            rows = text_rows(*map(np.concatenate, zip(*(part.inputs.values() for part in parts), strict=True)))
+            return task.as_given(self.session(self.encoder(rows).feed(np.arange(len(rows)))))
+        return task.as_given(np.concatenate([answer for rows in parts for answer in self._answers(rows)]))
+
+    def _columns(self, task: Task, rows: Rows) -> Iterator[dict[str, NDArray[Any]]]:
+        for answers in self._answers(rows):
+            if not self._embeds_pairs(rows):
+                yield task.columns(answers)
+                continue
+            sides = enumerate(rows.text_columns or rows.inputs)
+            yield {
+                f"{text}_{name}": column
+                for side, text in sides
+                for name, column in task.columns(answers[:, side]).items()
+            }
+
+    def _embeds_pairs(self, rows: Rows) -> bool:
+        """An embedder of single texts gives an embedding for each text of a pair."""
+        takes_pairs = isinstance(self.encoder, TextEncoder) and self.encoder.inputs.pairs
+        return self.task.name == Embedding.name and rows.is_text and len(rows.inputs) == 2 and not takes_pairs
+
     def _answers(self, rows: Rows) -> Iterator[NDArray[Any]]:
+        if self._embeds_pairs(rows):
+            embeddings = (run_rows(self.session, self.encoder, one_by_one(some)) for some in _in_chunks(rows))
+            return (some.reshape(len(some) // 2, 2, -1) for some in embeddings)
         if isinstance(self.encoder, TableEncoder):
             return iter([self.session(rows.inputs)])
         if isinstance(encoder := self.encoder, SequenceEncoder):
@@ -109,33 +162,52 @@ class Predictor:
         outputs = self.session.all_outputs(self.encoder(rows.take(slice(1))).feed([0]))
         return replace(self.task, outputs=replace(self.task.outputs, shapes=tuple(it.shape[1:] for it in outputs)))
 
-    def _read(self, inputs: Any, text_column: Columns) -> tuple[Task, Iterator[Rows]]:
+    def _read(
+        self, inputs: Any, text_column: Columns, options: FileOptions, keep: Sequence[str] = ()
+    ) -> tuple[Task, Iterator[Part]]:
         """The rows, of which a file's come in parts, and the task for them."""
         if isinstance(self.encoder, TableEncoder):
-            return self.task, map(Rows, self.encoder.feeds(inputs))
-        images = isinstance(self.encoder, ImageEncoder)
-        if isinstance(inputs, dict) and all(isinstance(value, str) for value in inputs.values()):
-            inputs = {name: [value] for name, value in inputs.items()}
-        parts = stream_rows(
-            [inputs] if isinstance(inputs, str) and not images else inputs,
-            text_column=text_column,
-            usual_columns=self.manifest.text_columns or self.task.usual_columns,
-            labelled=False,
-            images=images,
-            arrays=len(self.encoder.inputs) if isinstance(self.encoder, ArrayEncoder) else 1,
-        )
-        if not len(first := next(parts)):
-            raise InputError("There is nothing to predict: the inputs have no rows.")
-        return self._task_for(first), chain([first], parts)
+            table = Table.of(inputs, options=options.expecting(self.encoder.inputs.order, keep))
+            parts = _table_parts(self.encoder.inputs, table, keep)
+        else:
+            parts = read_parts(
+                inputs,
+                options,
+                text_column=text_column,
+                usual_columns=self.manifest.text_columns or self.task.usual_columns,
+                keep=keep,
+                images=isinstance(self.encoder, ImageEncoder),
+                arrays=len(self.encoder.inputs) if isinstance(self.encoder, ArrayEncoder) else 1,
+            )
+        leading = [next(parts)]
+        while (rows := leading[-1].rows) is None:
+            leading.append(next(parts))
+        return self._task_for(rows), chain(leading, parts)
 
 
-def _read_ahead(parts: Iterator[Rows]) -> Iterator[Rows]:
+def _table_parts(inputs: TableInputs, table: Table, keep: Sequence[str]) -> Iterator[Part]:
+    for chunk, filled, piece in table.pieces():
+        rows = None
+        for features, _, spelling in inputs.encode(piece) if filled.any() else ():
+            rows, inputs = Rows({FEATURES: features}), replace(inputs, spelling=spelling)
+        yield Part(rows, filled, chunk.is_blank, kept_columns(chunk.cells, keep, table.origin))
+
+
+def _rows_in(parts: Iterable[Part], masks: list[NDArray[np.bool_]]) -> Iterator[Rows]:
+    """The rows that hold an input. Which those were is added to `masks`."""
+    for part in parts:
+        masks.append(part.has_input)
+        if part.rows is not None:
+            yield part.rows
+
+
+def _read_ahead(parts: Iterator[Part]) -> Iterator[Part]:
     """The next part is read while the model answers this one."""
     with ThreadPoolExecutor(1) as reader:
         coming = reader.submit(next, parts, None)
-        while (rows := coming.result()) is not None:
+        while (part := coming.result()) is not None:
             coming = reader.submit(next, parts, None)
-            yield rows
+            yield part
 
 
 def _in_chunks(rows: Rows) -> Iterator[Rows]:

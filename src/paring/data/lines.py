@@ -1,0 +1,63 @@
+"""A file, gzipped or not, to lines of text."""
+
+import gzip
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO
+
+from paring.data import limits
+from paring.errors import InputError
+
+_HEAD_LINES = 100
+_HEAD_CHARACTERS = 1_000_000
+
+
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def open_text(path: Path, encoding: str | None) -> IO[str]:
+    """Line ends are left as they are."""
+    opener = gzip.open if is_gzipped(path) else open
+    try:
+        return opener(path, "rt", encoding=encoding or "utf-8", newline="")
+    except LookupError as error:
+        raise InputError(f"--encoding takes a name such as utf-8, utf-16 or cp1252; got {encoding!r}") from error
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(f"it is over the limit of {limit / 1e6:,.0f} MB, unpacked. Give a part of it")
+
+
+def as_start_of_file(text: str) -> str:
+    """Without a byte-order mark."""
+    if "\0" in text[:2]:
+        raise UnicodeError("every other byte is zero")  # UTF-16 without a mark can be valid UTF-8
+    return text.removeprefix("\ufeff")
+
+
+class Lines:
+    """A file's lines, to go through once. `head` holds the first ones, and `characters` counts those read so far."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self.characters = 0
+        self._rest = self._read(file)
+        self.head = [as_start_of_file(line) for line in islice(self._rest, 1)]
+        while len(self.head) < _HEAD_LINES and self.characters < _HEAD_CHARACTERS and (line := next(self._rest, "")):
+            self.head.append(line)
+
+    def __iter__(self) -> Iterator[str]:
+        return chain(self.head, self._rest)
+
+    def _read(self, file: IO[str]) -> Iterator[str]:
+        longest, largest, number = limits.LONGEST_LINE, limits.LARGEST_FILE, 0
+        while line := file.readline(longest + 1):
+            number += 1
+            self.characters += len(line)
+            if len(line) > longest:
+                raise InputError(f"line {number:,} is over the limit of {longest:,} characters. Split or remove it")
+            if self.characters > largest:
+                check_size(self.characters, largest)
+            yield line
