@@ -121,7 +121,8 @@ def starting(threads: int) -> tuple[Table, dict[str, float]]:
 def bare(folder: str, file: str) -> None:
     """Prints the rows, and the seconds that the runtime takes on their batches, once those are ready."""
     import paring
-    from paring.data.rows import stream_rows
+    from paring.data.header import FileOptions
+    from paring.data.parts import read_parts
     from paring.runtime.encoding import SERVING_TOKENS
     from paring.runtime.images import ImageEncoder
     from paring.runtime.tables import TableEncoder
@@ -130,8 +131,9 @@ def bare(folder: str, file: str) -> None:
     if isinstance(model.encoder, TableEncoder):
         groups = ([feed] for feed in model.encoder.feeds(Path(file)))
     else:
-        parts = stream_rows(Path(file), labelled=False, images=isinstance(model.encoder, ImageEncoder))
-        size = 256 if isinstance(model.encoder, ImageEncoder) else 4096
+        images = isinstance(model.encoder, ImageEncoder)
+        parts = (part.rows for part in read_parts(Path(file), FileOptions(), images=images))
+        size = 256 if images else 4096
         encoded = (model.encoder(it.take(slice(at, at + size))) for it in parts for at in range(0, len(it), size))
         groups = (list(map(it.feed, it.by_length(SERVING_TOKENS))) for it in encoded)
     for feeds in groups:

@@ -5,12 +5,10 @@ import os
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 
 from paring.cli.demo import demo_sentences
-from paring.cli.display import write_csv
 from paring.report.page import render_page
 
 
@@ -79,18 +77,10 @@ def test_bad_input_is_refused_in_one_line_before_any_long_work(
     assert not Path("out").exists()
 
 
-def test_users_text_stays_text_in_the_page_and_in_csv(result, capsys):
+def test_users_text_stays_text_in_the_page(result):
     page = render_page(dataclasses.replace(result.report, source="<script>x</script>", notes=["<img src=x>"]))
     assert "<script" not in page
     assert "&lt;img src=x&gt;" in page
-    write_csv([{"label": np.array(["=1+1", "-1"], object), "score": np.array([-0.5, 1])}])
-    assert capsys.readouterr().out == "label,score\n'=1+1,-0.5\n-1,1.0\n"
-
-
-def test_numbers_alone_are_printed_exactly(capsys):
-    values = np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32) ** 9
-    write_csv([dict(zip("abc", part, strict=True)) for part in np.split(values, 2, 1)])
-    np.testing.assert_array_equal(pd.read_csv(io.StringIO(capsys.readouterr().out), dtype=np.float32), values.T)
 
 
 def test_the_output_holds_no_pickle_and_telemetry_is_off(output):

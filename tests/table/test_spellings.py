@@ -6,7 +6,8 @@ import pytest
 
 import paring
 from paring import InputError
-from paring.data import cells, files
+from paring.data import cells
+from paring.data.chunks import CHUNK_ROWS
 from paring.data.tables import Table, sample_rows
 from paring.table.targets import read_targets
 
@@ -101,15 +102,15 @@ def test_labels_keep_their_usual_spelling_and_amounts_are_told_from_classes():
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
 def test_a_long_file_comes_in_chunks_and_is_sampled_evenly(tmp_path, name):
-    rows = pd.DataFrame({"n": np.arange(3 * files.CHUNK_ROWS).astype(str), "day": "2024-01-31"})
+    rows = pd.DataFrame({"n": np.arange(3 * CHUNK_ROWS).astype(str), "day": "2024-01-31"})
     text = rows.to_csv(index=False) if name == "a.csv" else "\n".join(map(json.dumps, rows.to_dict("records")))
     (tmp_path / name).write_text(text)
     chunks = list(Table.of(tmp_path / name).chunks())
-    assert max(map(len, chunks)) <= files.CHUNK_ROWS
+    assert max(map(len, chunks)) <= CHUNK_ROWS
     assert pd.concat(chunks).to_numpy().tolist() == rows.to_numpy().tolist()
     sample = sample_rows(chunks, 900).n.astype(int)
     assert (len(sample), sample.is_monotonic_increasing) == (900, True)
-    np.testing.assert_allclose(np.bincount(sample // files.CHUNK_ROWS), 300, rtol=0.15)
+    np.testing.assert_allclose(np.bincount(sample // CHUNK_ROWS), 300, rtol=0.15)
 
 
 def test_a_table_past_the_limit_of_columns_is_refused():

@@ -11,8 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from paring.cli import table
-from paring.cli.arguments import BAD_INPUT, NOT_MET, Json, Output, option
+from paring.cli.arguments import BAD_INPUT, NOT_MET, Encoding, Json, KeepColumn, NoHeader, Output, option
 from paring.cli.tuning import tune
+from paring.data.preview import previews_to
 from paring.errors import InputError, first_line, how_to_install
 from paring.options import ATTENTION, CompressOptions, DistillOptions, ExpertOptions, Options, QuantizeOptions
 
@@ -26,7 +27,7 @@ app = typer.Typer(
 
 
 Folder = Annotated[Path, typer.Argument(help="An output folder of Paring's.")]
-Data = Annotated[Path, option("CSV, TSV, JSON Lines, Parquet, Excel or text, gzipped or not; or a folder of images.")]
+Data = Annotated[Path, option("CSV, TSV, JSON, Parquet, Excel, CoNLL or text, gzipped or not; or a folder of images.")]
 MetricName = Annotated[
     str | None, option("accuracy, macro-f1, recall, auc, agreement, ...; by default the task's own.")
 ]
@@ -85,6 +86,8 @@ def compress(
     task: TaskName = Options.task,
     text_column: TextColumn = None,
     label_column: LabelColumn = Options.label_column,
+    encoding: Encoding = Options.encoding,
+    no_header: NoHeader = Options.no_header,
     as_json: Json = False,
 ) -> None:
     """Make the fastest model that holds the quality floor, or the best that also meets your budgets."""
@@ -131,6 +134,8 @@ def distill(
     task: TaskName = Options.task,
     text_column: TextColumn = None,
     label_column: LabelColumn = Options.label_column,
+    encoding: Encoding = Options.encoding,
+    no_header: NoHeader = Options.no_header,
     as_json: Json = False,
 ) -> None:
     """Distil a model into a small student and prune that, in one pass."""
@@ -170,6 +175,8 @@ def quantize(
     task: TaskName = Options.task,
     text_column: TextColumn = None,
     label_column: LabelColumn = Options.label_column,
+    encoding: Encoding = Options.encoding,
+    no_header: NoHeader = Options.no_header,
     as_json: Json = False,
 ) -> None:
     """Give a model integer weights and activations of 2 to 8 bits, retrained without labels."""
@@ -204,6 +211,8 @@ def experts(
     task: TaskName = Options.task,
     text_column: TextColumn = None,
     label_column: LabelColumn = Options.label_column,
+    encoding: Encoding = Options.encoding,
+    no_header: NoHeader = Options.no_header,
     as_json: Json = False,
 ) -> None:
     """Split the feed-forward layers into experts, of which each token runs only a few."""
@@ -219,12 +228,22 @@ def demo(output: Output = Path("paring-demo"), time: Time = "3m") -> None:
 
 
 @app.command()
-def predict(folder: Folder, data: Data, text_column: TextColumn = None, serve_threads: ServeThreads = None) -> None:
+def predict(
+    folder: Folder,
+    data: Data,
+    text_column: TextColumn = None,
+    keep_column: KeepColumn = None,
+    encoding: Encoding = Options.encoding,
+    no_header: NoHeader = Options.no_header,
+    serve_threads: ServeThreads = None,
+) -> None:
     """Print one CSV row of results for each input row."""
-    from paring.cli.display import write_csv
+    from paring.cli.csv_output import write_csv
+    from paring.data.header import FileOptions
     from paring.runtime.predictor import load
 
-    write_csv(load(folder, threads=serve_threads).columns(data, text_column=text_column))
+    predictor = load(folder, threads=serve_threads)
+    write_csv(predictor.results(data, text_column, keep_column, FileOptions(encoding, no_header)))
 
 
 @app.command()
@@ -237,6 +256,8 @@ def evaluate(
     serve_threads: ServeThreads = Options.serve_threads,
     text_column: TextColumn = None,
     label_column: LabelColumn = Options.label_column,
+    encoding: Encoding = Options.encoding,
+    no_header: NoHeader = Options.no_header,
     as_json: Json = False,
 ) -> None:
     """Measure quality and speed on this machine."""
@@ -252,6 +273,8 @@ def evaluate(
         serve_threads=serve_threads,
         text_column=text_column,
         label_column=label_column,
+        encoding=encoding,
+        no_header=no_header,
     )
     show_evaluation(evaluation, as_json)
 
@@ -315,7 +338,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app()
+        with previews_to(lambda line: typer.echo(line, file=sys.stderr)):
+            app()
     except Exception as error:
         if (cause := _users_to_fix(error)) is None:
             raise

@@ -1,18 +1,14 @@
-"""Progress on standard error; summaries, JSON and CSV on standard output."""
+"""Progress on standard error; summaries and JSON on standard output."""
 
-import csv
 import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import orjson
-from numpy.typing import NDArray
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -26,7 +22,6 @@ if TYPE_CHECKING:
     from paring.tuning.result import Tuning
 
 _LOG_EVERY_SECONDS = 20
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 @contextmanager
@@ -152,30 +147,6 @@ def show_tuning(result: "Tuning", folder: Path, as_json: bool) -> None:
         *(f"{len(failed)} failed. The last: {error}" for error in failed[-1:]),
         f"The study, its logs and the report are in {folder}.",
     )
-
-
-def write_csv(chunks: Iterable[dict[str, NDArray[Any]]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    for index, columns in enumerate(chunks):
-        if index == 0:
-            writer.writerow(columns)
-        if all(column.dtype.kind == "f" for column in columns.values()):
-            sys.stdout.write("\n".join([*_numbers(np.stack(list(columns.values()), 1)), ""]))
-        else:
-            writer.writerows(zip(*map(_cells, columns.values()), strict=True))
-
-
-def _numbers(rows: NDArray[Any]) -> list[str]:
-    """Each row's, between commas. Python's own formatting would take half as long as an embedder does."""
-    text = orjson.dumps(np.ascontiguousarray(rows), option=orjson.OPT_SERIALIZE_NUMPY).decode()
-    return text[2:-2].replace("null", "nan").split("],[")
-
-
-def _cells(column: NDArray[Any]) -> list[str]:
-    if column.dtype != object:
-        return _numbers(column[:, None])
-    # A spreadsheet would run such a label as a formula. A signed number, such as -1, is no danger.
-    return [f"'{text}" if text.startswith(_FORMULA_STARTS) and not text[1:].isdigit() else text for text in column]
 
 
 def as_table(columns: list[str], lines: list[list[str]]) -> Table:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paring.cli.arguments import Json, Output, option
+from paring.cli.arguments import Encoding, Json, KeepColumn, NoHeader, Output, option
 from paring.errors import InputError
 from paring.table.settings import TUNING_TRIALS, Settings
 
@@ -18,7 +18,7 @@ app = typer.Typer(help="Learn from a table that has few labels.", no_args_is_hel
 
 _MOST_SHOWN_COLUMNS = 30
 
-File = Annotated[Path, typer.Argument(help="CSV, TSV, JSON Lines, Parquet or Excel, gzipped or not.")]
+File = Annotated[Path, typer.Argument(help="CSV, TSV, JSON, Parquet or Excel, gzipped or not.")]
 Categorical = Annotated[list[str] | None, option("A column whose numbers are categories; may be repeated.")]
 Ignore = Annotated[list[str] | None, option("A column to leave out; may be repeated.")]
 Preset = Annotated[str, option("default, or paper for SCARF as published.")]
@@ -50,13 +50,17 @@ def fit(
     pretrain_steps: PretrainSteps = None,
     threads: Threads = None,
     seed: Seed = 0,
+    encoding: Encoding = None,
+    no_header: NoHeader = False,
     as_json: Json = False,
 ) -> None:
     """Pretrain on all rows, and learn the target from the labelled ones."""
     given = dict(locals())
     from paring.pipeline.table import Request, fit_file
 
-    request = Request(file, output, Settings.of(given), categorical or (), ignore or (), threads, seed)
+    request = Request(
+        file, output, Settings.of(given), categorical or (), ignore or (), threads, seed, encoding, no_header
+    )
     with _writing(output) as progress:
         report = fit_file(request, target, task, unlabeled, encoder, max_trials if tune else None, progress)
     _show_report(report, output, as_json)
@@ -75,13 +79,17 @@ def pretrain(
     pretrain_steps: PretrainSteps = None,
     threads: Threads = None,
     seed: Seed = 0,
+    encoding: Encoding = None,
+    no_header: NoHeader = False,
     as_json: Json = False,
 ) -> None:
     """Pretrain an encoder without labels, to embed rows or to fit several targets from."""
     given = dict(locals())
     from paring.pipeline.table import Request, pretrain_file
 
-    request = Request(file, output, Settings.of(given), categorical or (), ignore or (), threads, seed)
+    request = Request(
+        file, output, Settings.of(given), categorical or (), ignore or (), threads, seed, encoding, no_header
+    )
     with _writing(output) as progress:
         report = pretrain_file(request, progress)
     _show_report(report, output, as_json)
@@ -91,10 +99,14 @@ def pretrain(
 def embed(
     folder: Annotated[Path, typer.Argument(help="A folder from `paring table pretrain`.")],
     data: Annotated[Path, option("The rows to embed.")],
+    keep_column: KeepColumn = None,
+    encoding: Encoding = None,
+    no_header: NoHeader = False,
     serve_threads: Annotated[int | None, option("The threads to use; by default all cores.")] = None,
 ) -> None:
     """Print one CSV row of the encoder's outputs for each input row."""
-    from paring.cli.display import write_csv
+    from paring.cli.csv_output import write_csv
+    from paring.data.header import FileOptions
     from paring.runtime.predictor import load
 
     predictor = load(folder, threads=serve_threads)
@@ -102,7 +114,7 @@ def embed(
         raise InputError(
             f"{folder} is no table encoder. Make one with `paring table pretrain`, or use `paring predict`."
         )
-    write_csv(predictor.columns(data))
+    write_csv(predictor.results(data, None, keep_column, FileOptions(encoding, no_header)))
 
 
 @contextmanager

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MOST_COLUMNS = 12
 _MOST_CHARACTERS = 80
@@ -30,7 +31,7 @@ def previews_to(show: Callable[[str], None]) -> Iterator[None]:
         _listener.reset(token)
 
 
-def preview(origin: str, table: pd.DataFrame, roles: Mapping[str, list[str]]) -> None:
+def preview(origin: str, table: "pd.DataFrame", roles: Mapping[str, list[str]]) -> None:
     """`roles` are the table's columns by what they are read as, such as "text" or "labels"."""
     if (listener := _listener.get()) is None or not len(table):
         return
@@ -38,7 +39,8 @@ def preview(origin: str, table: pd.DataFrame, roles: Mapping[str, list[str]]) ->
     choices += [f"no {role}" for role, names in roles.items() if not names]
     chosen = [name for names in roles.values() for name in names]
     row = int(table[chosen[0]].notna().to_numpy().argmax())
-    cells = [_shown(table[name].iloc[row]) for name in chosen[:_MOST_COLUMNS]]
+    first = table[chosen[:_MOST_COLUMNS]].iloc[row : row + 1].to_numpy(object, na_value=None)[0]
+    cells = [_shown(cell) for cell in first]
     listener(f"Reading {origin}: {'; '.join(choices)}.", ", ".join(cells) + ", ..." * (len(chosen) > len(cells)))
 
 
@@ -53,7 +55,7 @@ def _shown(cell: Any) -> str:
         cell = cell["bytes"]
     if isinstance(cell, bytes | bytearray):
         return f"({len(cell):,} bytes)"
-    if pd.isna(cell) is True:
+    if cell is None:
         return "(empty)"
     text = str(cell)
     return repr(text[:_MOST_CHARACTERS]) + "..." * (len(text) > _MOST_CHARACTERS)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paring.data.rows import Rows, read_rows
+from paring.data.rows import Rows, one_by_one, read_rows
 from paring.data.split import to_judge, without_duplicates
 from paring.errors import InputError
 from paring.evaluation.preflight import make_judge, require_class_order
@@ -44,6 +44,8 @@ def evaluate(
     serve_threads: int | None = Options.serve_threads,
     text_column: str | Sequence[str] | None = Options.text_column,
     label_column: str | None = Options.label_column,
+    encoding: str | None = Options.encoding,
+    no_header: bool = Options.no_header,
 ) -> Evaluation:
     """Quality needs labels, a language model, or a model to compare `against`. Only the last imports torch."""
     Options(batch_size=batch_size, serve_threads=serve_threads)
@@ -53,12 +55,16 @@ def evaluate(
         data,
         text_column=text_column,
         label_column=label_column,
+        encoding=encoding,
+        no_header=no_header,
         usual_columns=predictor.manifest.text_columns or task.usual_columns,
         usual_labels=task.usual_labels,
         arrays=len(encoder.inputs) if isinstance(encoder, ArrayEncoder) else 1,
         labelled=task.name != Generation.name,
         images=isinstance(encoder, ImageEncoder),
     )
+    if predictor.embeds_singly:
+        rows = one_by_one(rows)
     reads_passages = task.name == Generation.name
     generator = np.random.default_rng(0)
     rows = in_pieces(rows) if reads_passages else to_judge(rows, generator)

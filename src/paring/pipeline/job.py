@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paring.data.rows import Rows, read_rows
+from paring.data.rows import Rows, one_by_one, read_rows
 from paring.data.split import FEWEST_TEST_ROWS, Split, split_rows, to_judge
 from paring.errors import InputError
 from paring.evaluation.verdict import with_labels
@@ -25,7 +25,7 @@ from paring.runtime.images import ImageEncoder
 from paring.runtime.prompts import PromptEncoder, in_pieces, single_texts
 from paring.source.opening import Model, open_source
 from paring.source.source import Source
-from paring.tasks import Generation, task_named
+from paring.tasks import Embedding, Generation, task_named
 from paring.tasks.task import Array, Metric, Task
 from paring.train.lessons import shuffled_batches
 
@@ -70,6 +70,8 @@ def prepare(
         source.table.read if source.table else read_rows,
         text_column=options.text_column,
         label_column=options.label_column,
+        encoding=options.encoding,
+        no_header=options.no_header,
         usual_labels=usual.usual_labels,
         images=source.image_processor is not None,
         arrays=max(1, len(source.parameters(required=True))),
@@ -88,6 +90,8 @@ def prepare(
         if eval_data is None
         else read(eval_data, usual_columns=rows.text_columns or usual.usual_columns, labelled=not generates)
     )
+    if usual is Embedding:
+        rows, given = one_by_one(rows), given and one_by_one(given)
     if given is not None and rows.is_text and given.inputs.keys() != rows.inputs.keys():
         raise InputError(f"{rows.origin} and {given.origin} must both hold single texts, or both pairs.")
     encoder = source.encoder(rows, options.max_length)

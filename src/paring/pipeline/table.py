@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 from threadpoolctl import threadpool_limits
 
 from paring.data import columns
+from paring.data.header import FileOptions
+from paring.data.preview import preview
 from paring.data.tables import Table
 from paring.errors import InputError
 from paring.options import Options
@@ -31,9 +33,15 @@ class Request:
     ignore: Sequence[str]
     threads: int | None
     seed: int
+    encoding: str | None = None
+    no_header: bool = False
 
     def __post_init__(self) -> None:
         Options(threads=self.threads, seed=self.seed)
+
+    def table(self, file: Path, target: str | None = None) -> Table:
+        options = FileOptions(self.encoding, self.no_header).expecting(target, self.categorical, self.ignore)
+        return Table.of(file, options=options)
 
     @property
     def reading(self) -> Reading:
@@ -41,7 +49,7 @@ class Request:
 
 
 def pretrain_file(request: Request, progress: Progress) -> TableReport:
-    problem = read_problem(Table.of(request.file), None, None, request.reading, request.seed)
+    problem = read_problem(request.table(request.file), None, None, request.reading, request.seed)
     return _finish(request, problem, None, None, progress)
 
 
@@ -55,8 +63,10 @@ def fit_file(
     progress: Progress,
 ) -> TableReport:
     """With `trials`, the settings are tuned first."""
-    table, encoder, reading = Table.of(request.file), None, request.reading
+    table, encoder, reading = request.table(request.file, target), None, request.reading
     targets = read_targets(table, target, task)
+    first = next(table.chunks())
+    preview(table.origin, first, {"the target": [columns.require(first, target, "--target", table.origin)]})
     if encoder_folder:
         from paring.table.folder import read_encoder
 
@@ -65,11 +75,10 @@ def fit_file(
         if request.categorical or request.ignore:
             raise InputError("The encoder has fixed its columns. Give --categorical and --ignore to pretrain instead.")
         encoder = read_encoder(encoder_folder)
-        first = next(table.chunks())
         if targets.column in (columns.find(first, column.name) for column in encoder.inputs.columns):
             raise InputError(f"The encoder reads the target {target!r}. Pretrain it again with --ignore {target}.")
         reading = replace(reading, inputs=encoder.inputs)
-    problem = read_problem(table, targets, Table.of(unlabelled) if unlabelled else None, reading, request.seed)
+    problem = read_problem(table, targets, request.table(unlabelled) if unlabelled else None, reading, request.seed)
     return _finish(request, problem, encoder, trials, progress)
 
 

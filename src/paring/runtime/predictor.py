@@ -51,6 +51,12 @@ class Predictor:
             Windows(self.encoder) if isinstance(self.encoder, TextEncoder) and self.task.reads_places else None
         )
 
+    @property
+    def embeds_singly(self) -> bool:
+        """Whether each text of a pair gets an embedding of its own."""
+        is_embedder = self.task.name == Embedding.name
+        return is_embedder and isinstance(self.encoder, TextEncoder) and not self.encoder.inputs.pairs
+
     def predict(
         self, inputs: Any, *, text_column: Columns = None, encoding: str | None = None, no_header: bool = False
     ) -> Any:
@@ -136,9 +142,7 @@ class Predictor:
             }
 
     def _embeds_pairs(self, rows: Rows) -> bool:
-        """An embedder of single texts gives an embedding for each text of a pair."""
-        takes_pairs = isinstance(self.encoder, TextEncoder) and self.encoder.inputs.pairs
-        return self.task.name == Embedding.name and rows.is_text and len(rows.inputs) == 2 and not takes_pairs
+        return self.embeds_singly and rows.is_text and len(rows.inputs) == 2
 
     def _answers(self, rows: Rows) -> Iterator[NDArray[Any]]:
         if self._embeds_pairs(rows):

@@ -9,6 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from paring.data import cells, columns
+from paring.data.header import FileOptions
+from paring.data.preview import preview
 from paring.data.rows import Rows
 from paring.data.tables import Table, unnamed
 from paring.runtime.columns import Column
@@ -69,12 +71,23 @@ class TableEncoder:
         """Batches for the model, so that memory doesn't follow the table."""
         return ({FEATURES: features} for features in self.inputs.features(Table.of(data)))
 
-    def read(self, data: Any, *, label_column: str | None = None, labelled: bool = True, **_: Any) -> Rows:
+    def read(
+        self,
+        data: Any,
+        *,
+        label_column: str | None = None,
+        encoding: str | None = None,
+        no_header: bool = False,
+        labelled: bool = True,
+        **_: Any,
+    ) -> Rows:
         """As `read_rows` does for other models. Of a long table, a sample that prefers labelled rows."""
-        table = Table.of(data)
+        table = Table.of(data, options=FileOptions(encoding, no_header).expecting(self.inputs.order, label_column))
         first = next(table.chunks())
         label = columns.require(first, label_column, "--label-column", table.origin) if label_column else None
         label = (label or columns.find(first, self.inputs.target or "")) if labelled else None
+        if label:
+            preview(table.origin, first, {"labels": [label]})
         has_label = np.concatenate(
             [cells.names(chunk[label]) != "" if label else np.zeros(len(chunk), bool) for chunk in table.chunks()]
         )

@@ -19,7 +19,7 @@ _TEMPERATURE = 2.0
 
 
 def class_numbers(typed: list[Any], classes: tuple[str, ...], origin: str) -> list[int]:
-    """Labels matched to the model's classes by name; or, if all are whole numbers, taken as positions."""
+    """Labels matched to the model's classes by name; or, if all are whole numbers, taken as positions. False is 0."""
     # Letter case is ignored, unless it is all that tells two classes apart.
     spellings = Counter(name.casefold() for name in {name.strip() for name in classes})
 
@@ -39,7 +39,10 @@ def class_numbers(typed: list[Any], classes: tuple[str, ...], origin: str) -> li
         if any(name.strip().isdigit() for name in classes)
         else {str(number): number for number in range(len(classes))}
     )
-    for numbers in (by_name, by_position):
+    numbered = by_position or by_name
+    is_binary = len(classes) == 2 and {"0", "1"} <= numbered.keys()
+    by_truth = {"false": numbered["0"], "true": numbered["1"]} if is_binary else {}
+    for numbers in (by_name, by_position, by_truth):
         if set(keys) <= numbers.keys():
             return [numbers[key] for key in keys]
     unknown = sorted(set(keys) - by_name.keys() - by_position.keys() or set(keys))
