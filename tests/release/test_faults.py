@@ -107,7 +107,7 @@ def test_a_full_disk_is_named_and_the_earlier_output_stays(command, earlier, tab
 
     monkeypatch.setattr(writer, full)
     status, _, said = command("table", "pretrain", table, "-o", earlier)
-    assert (status, said[:22]) == (2, "paring: A disk is full")
+    assert (status, said.splitlines()[-1][:22]) == (2, "paring: A disk is full")
     assert (contents(earlier), names(earlier.parent)) == (contents(OLD), ["out"])
 
 
@@ -115,7 +115,7 @@ def test_a_full_disk_is_named_and_the_earlier_output_stays(command, earlier, tab
 def test_a_second_run_on_one_folder_is_refused(command, earlier, table, arguments):
     with claimed(earlier), ThreadPoolExecutor() as other:
         status, _, said = other.submit(command, *arguments, table, "-o", earlier).result()
-    assert (status, said[:28]) == (2, "paring: Another run is using")
+    assert (status, said.splitlines()[-1][:28]) == (2, "paring: Another run is using")
     assert contents(earlier) == contents(OLD)
 
 
