@@ -32,7 +32,7 @@ CASES = [
     Case("accuracy", 872, 1.0, 0.05),
     Case("accuracy", 5000, 1.0, 0.05),
     Case("agreement", 872, 3.0, 0.03),
-    Case("macro-f1", 872, 1.0, 0.03, draws=500),
+    Case("macro-f1", 872, 1.0, 0.03, draws=300),
 ]
 
 

@@ -33,6 +33,11 @@ def test_the_exact_test_uses_nearly_all_of_its_error_rate(confidence):
         assert chance_of_passing(872, 0.01, confidence, 0.01, gain_rate) > 0.9 * (1 - confidence)
 
 
+@pytest.mark.parametrize("rows", [299, 375, 387, 600, 20_000])
+def test_a_perfect_copy_is_proven_from_299_rows_on(rows):
+    assert PairedCounts(0, 0, rows, 0.01).bound(0.95) <= 0.01
+
+
 def test_the_bound_is_within_the_floor_just_where_the_exact_test_passes():
     limits = most_lost(872, 0.01, 0.95)
     for gained in range(40):

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 import paring
-from paring.tuning.command import Command, read_metrics
+from paring.tuning.command import Command
+from paring.tuning.metric_lines import read_metrics
 from paring.tuning.space_file import read_space
 
 SPACE = """
@@ -114,6 +115,13 @@ def test_a_folder_that_holds_something_else_is_left_alone(command, space):
         ('{"val/loss": 1e-2, "loss": 4, "ms": 7}', ["val/loss", "ms"], {"val/loss": 0.01, "ms": 7}),
         ("val_loss=2 loss=1\ntrain_loss=3", ["loss"], {"loss": 1}),
         ("\x1b[32mLoss\x1b[0m = 93%\nloss: information", ["loss", "seconds"], {"loss": 93}),
+        ("accuracy: 0.5\naccuracy: tensor(0.93)", ["accuracy"], {"accuracy": 0.93}),
+        ("a=1 b=1\na: tensor([0.5], device='cuda:0') b: np.float64(2e-3)", ["a", "b"], {"a": 0.5, "b": 0.002}),
+        ('a=1\n{"a": "0.5"}', ["a"], {"a": 0.5}),
+        ("1\ntensor(0.25)", ["score"], {"score": 0.25}),
+        ("val loss: 0.52 train loss: 0.03", ["val loss", "train_loss"], {"val loss": 0.52, "train_loss": 0.03}),
+        ("loss: 0.5 (best loss: 0.4)", ["loss"], {"loss": 0.5}),
+        ("initial loss: 3\nfinal loss: 1", ["loss"], {"loss": 1}),
     ],
 )
 def test_metrics_are_read_as_programs_print_them(printed, wanted, expected):
@@ -124,6 +132,27 @@ def test_metrics_are_read_as_programs_print_them(printed, wanted, expected):
 def test_what_only_looks_like_a_score_is_not_taken_for_one(printed):
     with pytest.raises(paring.InputError, match="printed no score"):
         read_metrics(printed, ["score"])
+
+
+@pytest.mark.parametrize("wanted", ["loss", "score"])
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "val loss: 0.52 train loss: 0.03",
+        "[val] loss=0.52\n[train] loss=0.03",
+        "source loss=1, target loss=2",
+        '{"val": {"loss": 0.52}, "train": {"loss": 0.03}}',
+    ],
+)
+def test_two_metrics_with_one_last_word_must_be_told_apart(printed, wanted):
+    with pytest.raises(paring.InputError, match="more than one loss"):
+        read_metrics(printed, [wanted])
+
+
+@pytest.mark.parametrize("last", ["0,93", "1_000", "None", "[0.3, 0.2]", "tensor([1., 2.])", "<tf.Tensor: numpy=0.2>"])
+def test_an_earlier_value_does_not_stand_in_for_one_that_cannot_be_read(last):
+    with pytest.raises(paring.InputError, match="no loss that can be read"):
+        read_metrics(f"loss: 5\nloss: {last}", ["loss"])
 
 
 def test_a_space_file_saved_on_windows_reads_the_same(space):
@@ -152,6 +181,12 @@ def test_a_space_file_saved_on_windows_reads_the_same(space):
         ("a = ['x', 'x']", "twice"),
         ("a = { choices = [1], when = { a = 1 } }", "circle"),
         ("a = ['x']\nb = { choices = [1], when = { a = 'X' } }", "never is"),
+        pytest.param("a = " + "[" * 5000 + "]" * 5000, "nested too deeply", id="nested"),
+        ("a = { low = -1e308, high = 1e308 }", "within 1e"),
+        ("a = { low = 0, high = 9223372036854775807 }", "steps of 0"),
+        ("a = { low = 0.0, high = 1.0, step = 2.0 }", "larger than its range"),
+        ("a = { low = 1, LOW = 2, high = 3 }", "key twice"),
+        ('a = ["\\u0000"]', "list of choices"),
     ],
 )
 def test_a_malformed_space_file_names_its_cause(space, text, message):

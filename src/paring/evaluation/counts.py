@@ -58,6 +58,7 @@ def tango_score(lost: Counts, gained: Counts, rows: float, loss: float) -> NDArr
     return (rows * loss - (lost - gained) - 0.5) / np.sqrt(np.maximum(variance, 1e-12))
 
 
+@lru_cache(maxsize=4096)
 def score_bound(lost: float, gained: float, rows: float, confidence: float) -> float:
     low, high = (lost - gained) / rows, 1.0
     for _ in range(_BISECTIONS):
@@ -90,13 +91,15 @@ def most_lost(rows: int, floor: float, confidence: float) -> NDArray[np.int_]:
     others = rows - gained[:, None]
     passes = bdtr(np.maximum(limits, 0)[:, None], others, loss_rates) * (limits >= 0)[:, None]
     error_rates = (gain_chances * passes).sum(0)
+    # At a rate where the score test alone is over, only outcomes that have no chance there may be added.
+    allowed = np.maximum(1 - confidence, error_rates + 1e-9)
 
     for _ in range(2):
         possible = exact & (limits + gained < rows)
         following = limits + possible
         added = gain_chances * _binomial(following[:, None], others, loss_rates)
         for count in np.argsort(-tango_score(following, gained, rows, floor), kind="stable"):
-            if possible[count] and (error_rates + added[count] <= 1 - confidence).all():
+            if possible[count] and (error_rates + added[count] <= allowed).all():
                 error_rates += added[count]
                 limits[count] += 1
     return limits

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ _FEWEST_CLASS_ROWS = 4
 Evidence = Disagreements | PairedCounts | Estimate
 
 
+@lru_cache(maxsize=4096)
 def rows_needed(evidence: Evidence, rows: int, floor: float, verdict: Verdict) -> int | None:
     """About how many rows like these would give that verdict; None if no sensible number would."""
     scale = 1.05

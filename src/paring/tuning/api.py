@@ -15,6 +15,7 @@ from paring.options import seconds_of
 from paring.tuning.command import Command
 from paring.tuning.goal import SCORE, Goal
 from paring.tuning.history import Results
+from paring.tuning.identity import check_objective
 from paring.tuning.result import REPORT_FILE, Tuning
 from paring.tuning.rule import Watch
 from paring.tuning.search import Manner, Progress, Search
@@ -77,6 +78,8 @@ def tune(
             hire, room = local_workers(objective), 1
         results = Results(goal, Watch(max_trials, min_gain, workers or room))
         store = stack.enter_context(open_store(folder, storage, study_name, goal, program))
+        if not is_command and (folder or storage):
+            check_objective(store, objective, goal, hire, None if timeout is None else seconds)
         if place := logs or folder:
             place.mkdir(parents=True, exist_ok=True)
         result = Tuning(store.study, results)

@@ -16,17 +16,12 @@ from typing import IO, Any
 import numpy as np
 
 from paring.errors import InputError
-from paring.tuning.goal import NUMBER, SCORE, SECONDS, NoScoreError
+from paring.tuning.goal import NoScoreError
+from paring.tuning.metric_lines import read_metrics
 from paring.tuning.space_file import Parameter, suggest
 from paring.tuning.tether import tethered
 from paring.tuning.trial import Trial
 
-_NAME = r"[^\W\d][\w./@-]*"
-# A number that runs on, as in 0,93 or 3/10 or 12:30, isn't one.
-_PAIR = re.compile(
-    rf"""(?<![\w./@-])({_NAME})["']?[ \t]*[:=][ \t]*({NUMBER})(?![,/:.]?\d|e[-+]?\d|(?<=[fny])\w)""", re.IGNORECASE
-)
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _PLACE = re.compile(r"\{([^{}]+)\}")
 _OPTION = re.compile(r"--?[\w.-]+")
 _KEPT_PIECES = 4096  # of the output's end, in which metrics are looked for
@@ -103,25 +98,6 @@ class Command:
             raise NoScoreError(f"The command can't be started: {error}.") from error
         copier.join(5)  # a daemon that it left may hold the pipe open
         return status, b"".join(pieces.copy()).decode(errors="replace")
-
-
-def read_metrics(printed: str, wanted: Sequence[str]) -> dict[str, float]:
-    """The last value printed for each name that is wanted. The score may also be all that the last line holds."""
-    lines = [line.strip() for line in _COLOUR.sub("", printed).splitlines() if line.strip()]
-    named = {name.lower(): float(number) for line in lines for name, number in _PAIR.findall(line)}
-    metrics = {name: named[name.lower()] for name in wanted if name.lower() in named}
-    last = lines[-1] if lines else ""
-    if SCORE in wanted and re.fullmatch(NUMBER, last, re.IGNORECASE):
-        return metrics | {SCORE: float(last)}
-    if list(wanted) == [SCORE] and not metrics and len(pairs := _PAIR.findall(last)) == 1 and len(named) == 1:
-        return {pairs[0][0]: float(pairs[0][1])}
-    if missing := [name for name in wanted if name not in metrics and name != SECONDS]:
-        seen = f"It printed {', '.join(list(named)[-8:])}: choose one with --metric." if named else ""
-        raise NoScoreError(
-            f"The command printed no {missing[0]}; its last line was {last[:120]!r}. "
-            + (seen or f"Print a line such as {missing[0]}=0.25 on standard output.")
-        )
-    return metrics
 
 
 def _text(value: Any) -> str:

@@ -10,18 +10,31 @@ from paring.errors import InputError
 
 SCORE = "score"  # the name of a bare number
 SECONDS = "seconds"  # a trial's wall time, unless it reports its own
-NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
-_CONDITION = re.compile(rf"\s*(?P<metric>[^<>=]*?)\s*(?P<sign>[<>])=\s*(?P<bound>{NUMBER})\s*", re.IGNORECASE)
-_HIGHER_IS_BETTER = re.compile(
-    r"(?<![a-z])(acc|accuracy|auc|auroc|f1|r2|map|precision|recall|reward|bleu|rouge|throughput|speed)(?![a-z])",
-    re.IGNORECASE,
-)
+NUMBER = r"(?ai:[-+]?(?>(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?))"
+SPLITS = frozenset(["train", "training", "val", "valid", "validation", "dev", "eval", "evaluation", "test", "testing"])
+_CONDITION = re.compile(rf"\s*(?P<metric>[^<>=]*?)\s*(?P<sign>[<>])=\s*(?P<bound>{NUMBER})\s*")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
+_LOSSES = re.compile(r"\w*loss|errors?|err|r?ms(l?e|pe)|mae|s?mape|nll|perplexity|ppl|[wc]er|cost|regret|latency")
+_TIMES = frozenset(["seconds", "time", "runtime", "duration", "ms"])
+_SUMMARIES = frozenset(["best", "final", "last", "min", "mean", "avg", "median", "total", "p"])  # p as in p95
+_QUALIFIERS = SPLITS | _SUMMARIES | {"rate", "epoch", "step", "wall", "inference"}
+_REVERSALS = frozenset(["neg", "negative", "negated", "minus", "inv", "inverse", "per", "at", "under", "vs", "without"])
 
 Metrics = Mapping[str, float]
 
 
 class NoScoreError(InputError):
     """A trial ran to its end, or couldn't start, and so says nothing about its setting."""
+
+
+def is_loss(name: str) -> bool:
+    """Whether lower is plainly better, as for val_loss, trainRMSE or latency_ms; not for neg_log_loss or rows/ms."""
+    words = [word.lower() for word in _WORD.findall(name)]
+    telling = [word for word in words if word not in _QUALIFIERS]
+    if not telling or _REVERSALS.intersection(words) or re.match(r"\d*\s*[-/]", name):
+        return False
+    untimed = [word for word in telling if word not in _TIMES]
+    return not untimed or bool(_LOSSES.fullmatch(untimed[-1]))
 
 
 @dataclass(frozen=True)
@@ -68,7 +81,7 @@ class Goal:
 
     def check_direction(self, name: str) -> None:
         """Minimising is the default, but it would silently find the worst accuracy."""
-        if not self.direction_is_given and _HIGHER_IS_BETTER.search(name):
+        if not self.direction_is_given and name != SCORE and not is_loss(name):
             raise NoScoreError(f"A higher {name} may be better. Give --direction: maximize or minimize.")
 
     @property

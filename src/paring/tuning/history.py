@@ -11,8 +11,7 @@ from paring.tuning.goal import SCORE, Goal, Metrics
 from paring.tuning.rule import Watch
 from paring.tuning.space import Array, Axis, Setting, Space
 
-METRICS = "metrics"  # the user attribute that holds them
-RECORD = "paring"  # the system attribute with a trial's proposal, owner and attempts, or a study's set-up
+RECORD = "paring"  # the system attribute with a trial's proposal, owner and outcome, or a study's set-up
 
 
 def record_of(trial: FrozenTrial) -> dict[str, Any]:
@@ -27,8 +26,23 @@ def planned(trial: FrozenTrial) -> Setting:
     return proposal_of(trial).get("setting", {})
 
 
+def outcome_of(trial: FrozenTrial) -> dict[str, Any]:
+    """Its metrics, error and traceback, if Paring ran it. The first release kept them in user attributes alone."""
+    record = record_of(trial)
+    return record.get("outcome", trial.user_attrs) if record else {}
+
+
+def errors_of(trials: Iterable[FrozenTrial]) -> list[str]:
+    """Why each of those that failed did."""
+    failed = (outcome_of(trial) for trial in trials if trial.state == TrialState.FAIL)
+    return [str(outcome["error"]) for outcome in failed if "error" in outcome]
+
+
 def metrics_of(trial: FrozenTrial) -> Metrics:
-    return trial.user_attrs.get(METRICS) or {SCORE: math.nan if trial.value is None else trial.value}
+    metrics = outcome_of(trial).get("metrics")
+    if metrics and isinstance(metrics, dict):
+        return metrics
+    return {SCORE: math.nan if trial.value is None else trial.value}
 
 
 def standing(trial: FrozenTrial, goal: Goal) -> tuple[int, float]:

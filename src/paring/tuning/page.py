@@ -10,7 +10,7 @@ from paring.report.pictures import BLUE, GREEN, INK, picture
 from paring.report.templates import render
 from paring.tuning.forecast import HORIZON, came_true
 from paring.tuning.goal import SECONDS
-from paring.tuning.history import Results, metrics_of, proposal_of
+from paring.tuning.history import Results, errors_of, metrics_of, proposal_of
 from paring.tuning.proposal import importances
 from paring.tuning.rule import Watch
 
@@ -37,7 +37,7 @@ def render_study(results: Results, reason: str, saved: int) -> str:
         skipped=sum(proposal_of(trial).get("skipped", 0) for trial in trials),
         proposals=_proposal_lines(results),
         importances=importances(results.space, results.points, results.ranks()),
-        errors=Counter(trial.user_attrs["error"] for trial in trials if "error" in trial.user_attrs).most_common(5),
+        errors=Counter(errors_of(trials)).most_common(5),
         decisions=[(run[0].evidence.trials, run[-1].evidence.trials, run[-1]) for run in runs],
     )
 

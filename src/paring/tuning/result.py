@@ -9,7 +9,7 @@ from optuna import Study
 from optuna.trial import FrozenTrial
 
 from paring.errors import InputError
-from paring.tuning.history import Results, metrics_of
+from paring.tuning.history import Results, errors_of, metrics_of
 from paring.tuning.rule import Decision
 
 REPORT_FILE = "report.html"
@@ -42,6 +42,11 @@ class Tuning:
     @property
     def best_metrics(self) -> dict[str, float]:
         return dict(metrics_of(self.best_trial))
+
+    @property
+    def errors(self) -> list[str]:
+        """Why each failed trial did."""
+        return errors_of(self.results.trials)
 
     @property
     def decisions(self) -> list[Decision]:

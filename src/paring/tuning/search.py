@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from paring.errors import InputError, first_line
 from paring.tuning.goal import SECONDS
-from paring.tuning.history import Results, metrics_of, planned, record_of
+from paring.tuning.history import Results, metrics_of, outcome_of, planned, record_of
 from paring.tuning.proposal import Proposal, Question
 from paring.tuning.space import Array, Draw, keys
 from paring.tuning.store import Store
@@ -224,9 +224,9 @@ class Search:
         if len(trials) >= least and not self._results.has_score:
             error = InputError(
                 f"All {len(trials)} trials failed. The last: "
-                f"{trials[-1].user_attrs.get('error', 'no score.')}{self._see(trials[-1])}"
+                f"{outcome_of(trials[-1]).get('error', 'no score.')}{self._see(trials[-1])}"
             )
-            error.add_note(trials[-1].user_attrs.get("traceback", ""))
+            error.add_note(outcome_of(trials[-1]).get("traceback", ""))
             raise error
 
     def _log(self, trial: FrozenTrial) -> Path | None:

@@ -33,7 +33,7 @@ class Axis:
             return cls(distribution, 0, len(distribution.choices) - 1, 1, False)
         assert isinstance(distribution, FloatDistribution | IntDistribution)
         step = distribution.step or (distribution.low if distribution.single() and distribution.log else 0)
-        step = step or float(distribution.single())
+        step = step or (max(1.0, abs(distribution.low)) if distribution.single() else 0.0)
         return cls(distribution, distribution.low, distribution.high, step, distribution.log)
 
     @property

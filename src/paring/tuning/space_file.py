@@ -13,6 +13,8 @@ from optuna.trial import BaseTrial
 from paring.errors import InputError, first_line
 
 MOST_BYTES = 1_000_000
+_LARGEST = 1e100
+_MOST_STEPS = 1e12  # beyond this, a float can't tell neighbouring values apart reliably
 _KEYS = ("type", "low", "high", "log", "step", "choices", "when")
 _TYPES = {"float": "float", "int": "int", "integer": "int", "categorical": "categorical"}
 _NAME = re.compile(r"\w[\w.-]*")
@@ -52,6 +54,8 @@ def read_space(path: Path) -> list[Parameter]:
         tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{path} isn't TOML in UTF-8: {first_line(error)}.") from error
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. A parameter is one list or one table.") from None
     if not tables:
         raise InputError(f"{path} has no parameters. Write one as: rate = {{ low = 0.001, high = 1.0, log = true }}")
     left: dict[str, Parameter] = {}
@@ -59,7 +63,7 @@ def read_space(path: Path) -> list[Parameter]:
         try:
             left[name] = _parameter(name, table)
         except ValueError as error:
-            raise InputError(f"In {path}, {name!r} {error}.") from None
+            raise InputError(f"In {path}, {name!r:.80} {error!s:.200}.") from None
     ordered: dict[str, Parameter] = {}
     while ready := [it for it in left.values() if not it.when or it.when[0] in ordered]:
         for it in ready:
@@ -84,6 +88,7 @@ def _parameter(name: str, table: Any) -> Parameter:
     _require(isinstance(table, list | dict), "must be a list of choices, or a table with low and high")
     table = {"choices": table} if isinstance(table, list) else table
     fields: dict[str, Any] = {key.lower(): value for key, value in table.items()}
+    _require(len(fields) == len(table), "has a key twice")
     unknown = [key for key in fields if key not in _KEYS]
     _require(not unknown, f"has the unknown key {''.join(unknown[:1])!r}; the keys are {', '.join(_KEYS)}")
     said = fields.pop("type", None)
@@ -97,7 +102,10 @@ def _parameter(name: str, table: Any) -> Parameter:
         return Parameter(name=name, type="categorical", when=when, **fields)
     _require("low" in fields and "high" in fields, "needs low and high, or choices")
     numbers = [fields[key] for key in ("low", "high", "step") if key in fields]
-    _require(all(type(it) in (int, float) and math.isfinite(it) for it in numbers), f"needs numbers; got {numbers}")
+    _require(all(type(number) in (int, float) for number in numbers), f"needs numbers; got {numbers}")
+    _require(
+        all(abs(number) <= _LARGEST for number in numbers), f"needs numbers within {_LARGEST:g} of 0; got {numbers}"
+    )
     whole = all(type(it) is int for it in numbers)
     _require(
         bool(kind) or not whole or numbers != [0, 1], "could be 0 or 1, or all between. Give its type: int or float"
@@ -105,10 +113,17 @@ def _parameter(name: str, table: Any) -> Parameter:
     _require(kind != "int" or all(it == int(it) for it in numbers), f"is an int, but has {numbers}")
     _require(fields["low"] <= fields["high"], "has a low above its high")
     _require(fields.get("step", 1) > 0, "needs a step above 0")
+    is_int = kind == "int" or (kind is None and whole)
+    if step := fields.get("step", 1 if is_int else None):
+        span, farthest = fields["high"] - fields["low"], max(abs(fields["low"]), abs(fields["high"]))
+        _require(step <= span or not span, "has a step that is larger than its range")
+        _require(
+            farthest <= _MOST_STEPS * step, f"must lie within {_MOST_STEPS:g} steps of 0. Make it a float with no step"
+        )
     _require(type(fields.get("log", False)) is bool, "needs log to be true or false")
     if fields.get("log"):
         _require(fields["low"] > 0 and "step" not in fields, "is on a log scale, so needs a low above 0 and no step")
-    return Parameter(name=name, type=kind or ("int" if whole else "float"), when=when, **fields)
+    return Parameter(name=name, type="int" if is_int else "float", when=when, **fields)
 
 
 def _when(table: Any) -> tuple[str, Sequence[Any]] | None:
@@ -123,7 +138,13 @@ def _when(table: Any) -> tuple[str, Sequence[Any]] | None:
 
 
 def _are_values(values: Any) -> bool:
-    return isinstance(values, list) and bool(values) and all(isinstance(it, str | int | float) for it in values)
+    return isinstance(values, list) and bool(values) and all(map(_is_value, values))
+
+
+def _is_value(value: Any) -> bool:
+    if isinstance(value, str):
+        return "\0" not in value  # which no program's argument can hold
+    return isinstance(value, int) or (isinstance(value, float) and not math.isnan(value))
 
 
 def _require(holds: bool, problem: str) -> None:

@@ -19,7 +19,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from paring.errors import InputError, first_line
 from paring.tuning.goal import Goal
-from paring.tuning.history import METRICS, RECORD, record_of
+from paring.tuning.history import RECORD, record_of
 from paring.tuning.proposal import Proposal
 from paring.tuning.result import REPORT_FILE
 from paring.tuning.trial import Outcome
@@ -52,17 +52,29 @@ class Store:
         if stored and stored["format"] > FORMAT_VERSION:
             raise InputError(f"The study has format {stored['format']}; this release reads up to {FORMAT_VERSION}.")
         scored = any(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in trials)
-        before = (stored["setup"] if stored and scored else {}) | {"direction": self.study.direction.name.lower()}
-        for name, value in (wanted | {"direction": goal.direction}).items():
-            if before.get(name, value) != value:
+        before = (stored["setup"] if stored and scored else wanted) | {"direction": self.study.direction.name.lower()}
+        now = wanted | {"direction": goal.direction}
+        for name in before | now:
+            if before.get(name) != now.get(name):
+                was = json.dumps(before[name]) if name in before else "a Python function"
                 raise InputError(
-                    f"The study was begun with another {name} ({json.dumps(before[name]):.120}), so its scores "
+                    f"The study was begun with another {name} ({was:.120}), so its scores "
                     "can't be compared. Change that back, or start a new study."
                 )
         if not (stored and scored):
             stored = {"format": FORMAT_VERSION, "setup": wanted, "forgiven": 0 if scored else len(trials)}
             self._storage.set_study_system_attr(self._id, RECORD, stored)
         self._forgiven = stored["forgiven"]
+
+    @property
+    def objective_code(self) -> str | None:
+        """A hash of the function that last ran the study."""
+        return self._storage.get_study_system_attrs(self._id)[RECORD].get("objective")
+
+    def record_objective(self, code: str) -> None:
+        stored = self._storage.get_study_system_attrs(self._id)[RECORD]
+        if stored.get("objective") != code:
+            self._storage.set_study_system_attr(self._id, RECORD, stored | {"objective": code})
 
     def trials(self) -> list[FrozenTrial]:
         """Those that count. Any whose owner has died is first put back to wait."""
@@ -105,8 +117,12 @@ class Store:
                 storage.set_trial_param(key, name, distribution.to_internal_repr(outcome.params[name]), distribution)
         for step, value in outcome.steps.items():
             storage.set_trial_intermediate_value(key, step, value)
-        own = {METRICS: outcome.metrics, "error": outcome.error, "traceback": outcome.traceback}
-        for name, content in (outcome.user_attrs | {name: it for name, it in own.items() if it}).items():
+        facts = {"metrics": outcome.metrics, "error": outcome.error, "traceback": outcome.traceback}
+        own = {name: content for name, content in facts.items() if content}
+        self._note(trial, outcome=own)
+        # Optuna's tools show user attributes, so copies go there, under the names that the user has left free.
+        copies = {name: content for name, content in own.items() if name not in trial.user_attrs}
+        for name, content in (copies | outcome.user_attrs).items():
             try:
                 storage.set_trial_user_attr(key, name, content)
             except TypeError:  # the storage takes JSON only, and the score must not be lost over that

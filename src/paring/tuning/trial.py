@@ -1,5 +1,6 @@
 """Running one trial. It touches no storage, so it runs alike in this process, in another, or on another machine."""
 
+import json
 import math
 import tempfile
 import time
@@ -33,6 +34,7 @@ class Task:
     fixed: Mapping[str, Any]  # values that the user enqueued
     medians: Mapping[int, float]  # of finished trials' intermediate values, by step
     log: Path | None  # None if the study's folder is out of reach
+    expected: Mapping[str, BaseDistribution] | None = None  # if it repeats a trial, all that it may ask for
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Outcome:
     traceback: str = ""
     gave_no_score: bool = False
     log: bytes = b""
+    unexpected: str = ""  # how it differs from the trial that it repeats
 
 
 class Trial(FixedTrial):
@@ -60,6 +63,7 @@ class Trial(FixedTrial):
         self._draw = Draw(task.seed, task.number)
         self.steps: dict[int, float] = {}
         self.log = log
+        self.unexpected = ""
 
     def suggest_float(
         self, name: str, low: float, high: float, *, step: float | None = None, log: bool = False
@@ -84,9 +88,18 @@ class Trial(FixedTrial):
         return median is not None and not any(loss(value) <= loss(median) for value in self.steps.values())
 
     def _choose(self, name: str, distribution: BaseDistribution) -> None:
+        expected = self._task.expected
+        if expected is not None and _described(expected.get(name)) != _described(distribution):
+            self.unexpected = f"gives {name} another range" if name in expected else f"asks for {name}"
+            raise NoScoreError(self.unexpected)
         if name not in self._chosen:
             axis, planned = Axis.of(distribution), self._task.setting.get(name)
             self._chosen[name] = axis.value(self._draw.coordinate(name, axis) if planned is None else planned)
+
+
+def _described(distribution: BaseDistribution | None) -> str | None:
+    """The same before and after it is stored."""
+    return None if distribution is None else json.dumps(vars(distribution), default=str)
 
 
 class Runner:
@@ -133,6 +146,7 @@ class Runner:
                 outcome.error = f"Its {bad[0]} was {outcome.metrics[bad[0]]}."
             else:
                 outcome.state = TrialState.COMPLETE
+        outcome.unexpected = trial.unexpected
         return outcome
 
 
