@@ -141,7 +141,7 @@ def show_tuning(result: "Tuning", folder: Path, as_json: bool) -> None:
         )
     else:
         show(Text("No trial kept to the limits.", "bold"))
-    failed = [trial.user_attrs["error"] for trial in results.trials if "error" in trial.user_attrs]
+    failed = result.errors
     show(
         f"Stopped after {len(results.trials)} of {results.watch.max_trials} trials. {result.reason}",
         *(f"{len(failed)} failed. The last: {error}" for error in failed[-1:]),
