@@ -41,7 +41,7 @@ def test_a_language_models_output_holds_no_marker(tmp_path):
     model = models.language_model("gpt2")
     model.lm_head.weight = nn.Parameter(model.lm_head.weight.roll(1, 0))  # so that its embedding table isn't tied
     model.config.tie_word_embeddings = False
-    texts = leaks.marked(models.reviews(600)[0])
+    texts = leaks.marked(models.reviews(1500)[0])
     result = paring.quantize(model, texts, tokenizer=models.language_tokenizer(), max_length=64, **FOUR_BITS)
     out = result.save(tmp_path / "out")
     assert leaks.leaks(out) == []
