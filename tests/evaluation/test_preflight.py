@@ -130,3 +130,11 @@ def test_a_regression_is_judged_by_its_error_and_a_ranker_by_its_ranks(generator
     quality = judge_of(original, labels, task=Scoring())(0.3 * original + 4)
     assert (quality.metric, quality.verdict) == ("r2", "missed")
     assert judge_of(original, (labels > 3).astype(float), task=Scoring()).metric.name == "rank-correlation"
+
+
+def test_a_floor_of_zero_is_held_only_by_a_lossless_candidate(generator):
+    original, labels = answers(generator)
+    judge = judge_of(original, labels, CompressOptions(max_drop=0))
+    assert judge(original + 1e-7, lossless=True).verdict == "proven"
+    assert judge(original + 1e-7).verdict == "inconclusive"
+    assert judge(-original, lossless=True).verdict == "missed"

@@ -13,7 +13,6 @@ from paring.errors import InputError
 from paring.evaluation.chance import fitting_order, lead_over_chance
 from paring.evaluation.verdict import Judge
 from paring.options import CompressOptions, Options
-from paring.report.measurements import Verdict
 from paring.tasks import Generation
 from paring.tasks.task import Array, Metric, Task, all_finite
 
@@ -42,7 +41,7 @@ def make_judge(
         if options.metric is None:
             metric = task.default_metric(original, labels)
     judge = Judge(task, metric, floor, original, labels)
-    too_few = _too_few_rows(judge, rows, "proven" if options.strict else "likely")
+    too_few = _too_few_rows(judge, rows, options.strict)
     if too_few and len(original) < _FEWEST_ROWS_TO_BLAME:
         doubt: str | None = too_few
     else:
@@ -74,18 +73,19 @@ def _listed(items: Sequence[str]) -> str:
     return ", ".join(items[:_MOST_LISTED]) + (", ..." if len(items) > _MOST_LISTED else "")
 
 
-def _too_few_rows(judge: Judge, rows: Rows, verdict: Verdict) -> str | None:
-    needed = judge.rows_lacking(verdict)
+def _too_few_rows(judge: Judge, rows: Rows, strict: bool) -> str | None:
+    # No rows show a floor of 0. It asks for lossless candidates, which need none.
+    needed = judge.rows_lacking("proven" if strict else "likely") if judge.floor else None
     if needed is None:
         return None
-    floor = f"a floor of {judge.floor:g} in {judge.metric.name}{' with --strict' if verdict == 'proven' else ''}"
-    if math.isinf(needed):
-        return f"No number of rows like these can show {floor}. Raise --max-drop."
-    fix = "Allow more --time" if needed <= len(rows) else "Give --eval that many"
-    return (
-        f"Too few rows to say: {floor} needs about {needed:,} different ones, and {len(judge.original):,} of "
-        f"{rows.origin} can be checked. {fix}, or raise --max-drop."
+    problem = (
+        f"Too few rows to say: {'--strict' if strict else 'the check'} can't {'prove' if strict else 'show'} a floor "
+        f"of {judge.floor:g} in {judge.metric.name} on {len(judge.original):,} rows of {rows.origin}."
     )
+    if math.isinf(needed):
+        return f"{problem} Raise --max-drop."
+    fix = "Allow more --time" if needed <= len(rows) else "Give --eval that many"
+    return f"{problem} It needs about {needed:,} different ones. {fix}, or raise --max-drop."
 
 
 def _uninformative(judge: Judge, rows: Rows, options: Options) -> str | None:

@@ -16,6 +16,7 @@ from paring.tasks.task import Array, Mean, Metric, Scorer, Task, Weighted, all_f
 
 CONFIDENCES: dict[Verdict, float] = {"proven": 0.95, "likely": 0.8}
 _WORST_COST = 1e9
+_ROUNDING_POINTS = 0.01
 _MOST_SENSIBLE_ROWS = 1e7
 # A class is harmed if it loses most of its rows, or significantly more than this many times the floor.
 _CLASS_FLOOR_FACTOR = 5
@@ -72,7 +73,8 @@ class Judge:
     def drop(self, outputs: Array) -> float:
         return self.metric.loss(self.original_score, self._scorer(outputs)(self._rows))
 
-    def __call__(self, outputs: Array) -> Quality:
+    def __call__(self, outputs: Array, *, lossless: bool = False) -> Quality:
+        """A `lossless` candidate computes the original's function, so it is proven if its score is the same."""
         usable = all_finite(outputs)
         after = self._scorer(outputs) if usable else lambda _: _WORST_COST * self.metric.relative
         score = after(self._rows)
@@ -81,8 +83,9 @@ class Judge:
         harmed = self._harmed_classes(outputs)
         agreement = self._agreement(outputs) if usable else None
 
+        exact = outputs is self.original or (lossless and usable and abs(drop) <= _ROUNDING_POINTS)
         verdict: Verdict
-        if outputs is self.original:
+        if exact:
             verdict = "proven"
         elif harmed or not usable or not drop <= self.floor or (agreement and not agreement.holds):
             verdict = "missed"
@@ -91,7 +94,7 @@ class Judge:
         needed = None
         if verdict in ("likely", "inconclusive") and not self.doubt:
             needed = rows_needed(evidence, len(outputs), self.floor, "proven")
-        bound = 0.0 if outputs is self.original else evidence.bound(CONFIDENCES["proven"])
+        bound = 0.0 if exact else evidence.bound(CONFIDENCES["proven"])
         return Quality(
             metric=self.metric.name,
             original=self.metric.shown(self.original_score),
@@ -106,7 +109,7 @@ class Judge:
             unit="percent" if self.metric.relative else "points",
             closeness=self.task.closeness(outputs, self.original) if usable else {},
             agreement=agreement,
-            doubt=None if outputs is self.original else self.doubt,
+            doubt=None if exact else self.doubt,
         )
 
     def rows_lacking(self, verdict: Verdict) -> float | None:
