@@ -32,6 +32,8 @@ class Options:
     device: str | None = None
     seed: int = 0
     task: str | None = None
+    revision: str | None = None  # of a model on the hub
+    subfolder: str | None = None
     text_column: str | Sequence[str] | None = None
     label_column: str | None = None
     encoding: str | None = None  # of a text file; None is UTF-8

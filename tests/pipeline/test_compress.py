@@ -127,10 +127,13 @@ def test_an_embedders_own_pooling_and_normalisation_are_in_the_file(mode, later_
     encoder, source = models.bert().bert, tmp_path / "source"
     encoder.save_pretrained(source)
     models.tokenizer().save_pretrained(source)
-    steps = [{"path": f"{i}", "type": f"st.{kind}"} for i, kind in enumerate(["Transformer", "Pooling", "Normalize"])]
+    steps = [
+        {"name": kind, "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for kind, path in (("Transformer", ""), ("Pooling", "1"), ("Normalize", "2"))
+    ]
     (source / "modules.json").write_text(json.dumps(steps))
     (source / "1").mkdir()
-    (source / "1/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True, "pooling_mode_max_tokens": False}))
+    (source / "1/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True, "word_embedding_dimension": 96}))
     texts = models.reviews(200)[0]
     folder = paring.compress(source, texts, time="1s", max_drop=50).save(tmp_path / "o")
     for text, vector in zip(texts[:5], paring.load(folder).predict(texts), strict=False):

@@ -43,22 +43,14 @@ def cached(cache, source):
     return shutil.copytree(source, cache / "models--maker--model/snapshots" / ("a" * 40))
 
 
-def test_a_run_on_a_cached_model_makes_no_connection(classifier_folder, tmp_path, monkeypatch, connections):
+def test_an_offline_run_makes_no_connection(classifier_folder, tmp_path, monkeypatch, connections):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     cached(tmp_path, classifier_folder)
     out = paring.compress("maker/model", models.reviews(200)[0], time="1s").save(tmp_path / "out")
     assert paring.load(out).manifest.source.revision == "a" * 40
     assert connections == []
     assert not [file for file in out.iterdir() if str(tmp_path).encode() in file.read_bytes()]
-
-
-def test_the_hub_is_asked_for_an_embedders_pooling_that_the_cache_may_lack(
-    classifier_folder, tmp_path, monkeypatch, connections
-):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    cached(tmp_path, classifier_folder)
-    open_source("maker/model", "embedding")
-    assert connections
 
 
 def test_no_code_that_a_folder_names_is_run(folder, tmp_path, connections):

@@ -40,6 +40,8 @@ TextColumn = Annotated[
 ]
 LabelColumn = Annotated[str | None, option("The column of labels, if there is one.")]
 ModelName = Annotated[str, typer.Argument(help="A Hugging Face name or folder, an output folder, or module:function.")]
+Revision = Annotated[str | None, option("The model's branch, tag or commit on the hub; by default its latest.")]
+Subfolder = Annotated[str | None, option("The folder within the model's own that holds its files.")]
 EvalData = Annotated[Path | None, option("Rows to check on; by default some of --data.", "--eval")]
 MaxDrop = Annotated[float | None, option("The points of quality to give up; 1 with labels.")]
 MaxLength = Annotated[int | None, option("Cut texts at this many tokens.")]
@@ -84,6 +86,8 @@ def compress(
     device: Device = Options.device,
     seed: Seed = Options.seed,
     task: TaskName = Options.task,
+    revision: Revision = Options.revision,
+    subfolder: Subfolder = Options.subfolder,
     text_column: TextColumn = None,
     label_column: LabelColumn = Options.label_column,
     encoding: Encoding = Options.encoding,
@@ -132,6 +136,8 @@ def distill(
     device: Device = Options.device,
     seed: Seed = Options.seed,
     task: TaskName = Options.task,
+    revision: Revision = Options.revision,
+    subfolder: Subfolder = Options.subfolder,
     text_column: TextColumn = None,
     label_column: LabelColumn = Options.label_column,
     encoding: Encoding = Options.encoding,
@@ -173,6 +179,8 @@ def quantize(
     device: Device = Options.device,
     seed: Seed = Options.seed,
     task: TaskName = Options.task,
+    revision: Revision = Options.revision,
+    subfolder: Subfolder = Options.subfolder,
     text_column: TextColumn = None,
     label_column: LabelColumn = Options.label_column,
     encoding: Encoding = Options.encoding,
@@ -209,6 +217,8 @@ def experts(
     device: Device = Options.device,
     seed: Seed = Options.seed,
     task: TaskName = Options.task,
+    revision: Revision = Options.revision,
+    subfolder: Subfolder = Options.subfolder,
     text_column: TextColumn = None,
     label_column: LabelColumn = Options.label_column,
     encoding: Encoding = Options.encoding,
@@ -233,6 +243,7 @@ def predict(
     data: Data,
     text_column: TextColumn = None,
     keep_column: KeepColumn = None,
+    prompt: Annotated[str | None, option("The name of an embedder's saved prompt, such as query.")] = None,
     encoding: Encoding = Options.encoding,
     no_header: NoHeader = Options.no_header,
     serve_threads: ServeThreads = None,
@@ -242,7 +253,7 @@ def predict(
     from paring.data.header import FileOptions
     from paring.runtime.predictor import load
 
-    predictor = load(folder, threads=serve_threads)
+    predictor = load(folder, threads=serve_threads).with_prompt(prompt)
     write_csv(predictor.results(data, text_column, keep_column, FileOptions(encoding, no_header)))
 
 
@@ -251,6 +262,8 @@ def evaluate(
     folder: Folder,
     data: Data,
     against: Annotated[str | None, option("The original model, to measure beside it.")] = None,
+    revision: Revision = Options.revision,
+    subfolder: Subfolder = Options.subfolder,
     metric: MetricName = None,
     batch_size: BatchSize = Options.batch_size,
     serve_threads: ServeThreads = Options.serve_threads,
@@ -268,6 +281,8 @@ def evaluate(
         folder,
         data,
         against=against,
+        revision=revision,
+        subfolder=subfolder,
         metric=metric,
         batch_size=batch_size,
         serve_threads=serve_threads,

@@ -39,6 +39,8 @@ def evaluate(
     data: Any,
     *,
     against: "Model | None" = None,
+    revision: str | None = Options.revision,
+    subfolder: str | None = Options.subfolder,
     metric: Any = Options.metric,
     batch_size: int = Options.batch_size,
     serve_threads: int | None = Options.serve_threads,
@@ -82,7 +84,7 @@ def evaluate(
         files = {"compressed": Path(folder) / MODEL_FILE}
         quality = score = None
         if against is not None:
-            files["original"] = _export(against, predictor, rows, Path(scratch))
+            files["original"] = _export(against, revision, subfolder, predictor, rows, Path(scratch))
             if isinstance(encoder, SequenceEncoder) and labels is None:
                 rows = encoder.answered(Session(files["original"], serve_threads), rows, _ANSWERING_SECONDS)
             wanted = run_rows(task.digesting(Session(files["original"], serve_threads)), encoder, rows)
@@ -117,11 +119,13 @@ def evaluate(
     )
 
 
-def _export(model: "Model", predictor: Predictor, rows: Rows, scratch: Path) -> Path:
+def _export(
+    model: "Model", revision: str | None, subfolder: str | None, predictor: Predictor, rows: Rows, scratch: Path
+) -> Path:
     from paring.pipeline.original import choose_task, export_original
     from paring.source.opening import open_source
 
-    source = open_source(model, predictor.task.name)
+    source = open_source(model, predictor.task.name, revision=revision, subfolder=subfolder)
     if choose_task(source, predictor.task.name, predictor.encoder, rows) != predictor.task:
         raise InputError(
             f"--against must be the model that the folder was made from, {predictor.manifest.source.name}."

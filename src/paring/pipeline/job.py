@@ -63,7 +63,9 @@ def prepare(
         task_named(options.task)
     target = None if options.target is None else read_table(Path(options.target))
     wants_labels = bool(options.needs_labels) or (isinstance(options, DistillOptions) and options.alpha is None)
-    source = open_source(model, options.task, tokenizer, image_processor)
+    source = open_source(
+        model, options.task, tokenizer, image_processor, revision=options.revision, subfolder=options.subfolder
+    )
     generates, generator = source.task == Generation.name, np.random.default_rng(options.seed)
     usual = task_named(name) if (name := options.task or source.task) else Task
     read = partial(

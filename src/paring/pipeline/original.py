@@ -22,8 +22,9 @@ from paring.runtime.encoding import TextEncoder
 from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.prompts import PromptEncoder
 from paring.source.examples import made_up_batch
+from paring.source.parity import check_parity
 from paring.source.source import Source
-from paring.tasks import Answers, Generation, Sequences, Tensors, Tokens, task_named
+from paring.tasks import Answers, Generation, Scoring, Sequences, Tensors, Tokens, task_named
 from paring.tasks.outputs import Outputs
 from paring.tasks.task import Task
 from paring.train.devices import to_batch
@@ -74,7 +75,12 @@ def choose_task(source: Source, asked: str | None, encoder: Encoder, rows: Rows)
         raise InputError(f"--task {kind.name} needs several outputs for each row, and the model gives one.")
     if kind.name == "scoring" and width > 1:
         raise InputError(f"--task scoring needs one output for each row, and the model gives {width}.")
-    return kind(() if kind.name == "embedding" else source.classes or tuple(map(str, range(width))))
+    if kind.name == "embedding":
+        return kind()
+    # The configuration of the user's own class needn't describe its outputs.
+    are_named = len(source.classes) == width if source.origin.kind == "module" else bool(source.classes)
+    classes = source.classes if are_named else tuple(map(str, range(width)))
+    return Scoring(classes, sigmoid=source.origin.sigmoid) if kind is Scoring else kind(classes)
 
 
 def _suggested(found: Mapping[str, Tensor], first: Tensor, by_token: bool, varying: bool) -> str:
@@ -95,7 +101,7 @@ def _outputs(output: Any, found: Mapping[str, Tensor], fixed: bool) -> Outputs:
 def captured(
     source: Source, task: Task, encoder: Encoder, rows: Rows
 ) -> tuple[Network, Exporter, ExportedProgram | None]:
-    """In float. A network of Paring's own has no program."""
+    """In float, and checked against the source's own answers. A network of Paring's own has no program."""
     encoded = encoder(rows.take(np.arange(5) % len(rows)))
     is_text = isinstance(encoder, TextEncoder | PromptEncoder)
     example = made_up_batch(encoder) if is_text else to_batch(encoded.feed([0, 1, 2]))
@@ -107,6 +113,8 @@ def captured(
         if isinstance(encoder, PromptEncoder):
             checks[1:] = encoder.made_up_step(1, 1, 9), encoder.made_up_step(2, 4, 0)
         network, program = capture(source.module, example, list(map(to_batch, checks)), task)
+        check_parity(source, task, encoder, network, rows)
+        network.untouched += source.notes
     return network, Exporter(network, example, task.output_name), program
 
 

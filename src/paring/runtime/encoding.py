@@ -1,7 +1,7 @@
 """Texts and arrays to the batches that a model takes, grouped by length."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +10,11 @@ from tokenizers import Encoding, Tokenizer
 from paring.data.rows import UNNAMED, Rows
 from paring.errors import InputError
 from paring.runtime.session import Feed
+from paring.runtime.words import word_numbers
 from paring.tasks.task import SPANS, TEXTS, WORDS, objects
 
 SERVING_TOKENS = 1024  # the most in one batch: more no longer fits a core's cache
+POOLING_MASK = "pooling_mask"  # an input of the embedders that leave their prompt out of the pooling
 _SHORT_SENTENCE = 16
 _PIXELS_IN_A_TOKEN = 392
 
@@ -23,6 +25,7 @@ class Encoded:
 
     lengths: NDArray[np.intp]
     feed: Callable[[Sequence[int] | NDArray[np.intp]], Feed]
+    may_pad: bool = True
 
     def by_length(self, tokens: int) -> Iterator[NDArray[np.intp]]:
         """Row numbers in batches of similar length, each at most `tokens` long with its padding."""
@@ -30,8 +33,18 @@ class Encoded:
         start = 0
         while start < len(order):
             count = max(1, tokens // max(1, int(self.lengths[order[start]])))
+            if not self.may_pad:
+                count = int((self.lengths[order[start : start + count]] == self.lengths[order[start]]).sum())
             yield order[start : start + count]
             start += count
+
+
+@dataclass(frozen=True)
+class SavedPrompt:
+    """What a sentence-transformers model puts before each text of some kind, such as queries."""
+
+    text: str
+    tokens: int  # with the special ones before it
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,11 @@ class TextInputs:
     pad_left: bool
     pairs: bool
     places: bool = False  # feeds also say where in the text each token is
+    may_pad: bool = True  # or else padding changes the model's answers, and a batch holds rows of one length
+    cut_left: bool = False
+    split_special_tokens: bool = False  # a special token's name in a text is plain text
+    prompts: dict[str, SavedPrompt] = field(default_factory=dict)
+    prompt: str | None = None  # the name of the one in use
 
 
 @dataclass(frozen=True)
@@ -60,12 +78,31 @@ def image_length(size: Sequence[int]) -> int:
     return max(_SHORT_SENTENCE, int(np.prod(size)) // _PIXELS_IN_A_TOKEN)
 
 
+def copy_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
+    copy = Tokenizer.from_str(tokenizer.to_str())
+    copy.encode_special_tokens = tokenizer.encode_special_tokens  # the JSON lacks it
+    return copy
+
+
 class TextEncoder:
     def __init__(self, tokenizer: Tokenizer, inputs: TextInputs) -> None:
         self.tokenizer = tokenizer
         self.inputs = inputs
         tokenizer.no_padding()
-        tokenizer.enable_truncation(inputs.max_length, direction=(tokenizer.truncation or {}).get("direction", "right"))
+        tokenizer.encode_special_tokens = inputs.split_special_tokens
+        side = "left" if inputs.cut_left else (tokenizer.truncation or {}).get("direction", "right")
+        tokenizer.enable_truncation(inputs.max_length, direction=side)
+
+    def with_prompt(self, name: str) -> "TextEncoder":
+        """The same, with another of the model's saved prompts."""
+        if name not in self.inputs.prompts:
+            names = ", ".join(self.inputs.prompts) or "none"
+            raise InputError(f"--prompt must name one of the model's saved prompts ({names}); got {name!r}.")
+        return TextEncoder(self.tokenizer, replace(self.inputs, prompt=name))
+
+    @property
+    def prompt(self) -> SavedPrompt:
+        return SavedPrompt("", 0) if self.inputs.prompt is None else self.inputs.prompts[self.inputs.prompt]
 
     def __call__(self, rows: Rows) -> Encoded:
         if not rows.is_text:
@@ -73,6 +110,8 @@ class TextEncoder:
         columns = [column.tolist() for column in rows.inputs.values()]
         if self.inputs.pairs and len(columns) == 1:
             raise InputError(f"The model was made for pairs of texts, and {rows.origin} has single ones.")
+        if prefix := self.prompt.text:
+            columns[0] = [prefix + text for text in columns[0]]
         encode = self.tokenizer.encode_batch if self.inputs.places else self.tokenizer.encode_batch_fast
         encodings = encode(list(zip(*columns, strict=True)) if columns[1:] else columns[0])
         lengths = np.fromiter(map(len, encodings), np.intp, len(encodings))
@@ -81,20 +120,22 @@ class TextEncoder:
             real = np.arange(max(1, lengths[chosen].max())) < lengths[chosen][:, None]
             real = real[:, ::-1] if self.inputs.pad_left else real
             arrays = {"attention_mask": real.astype(np.int64, order="C")}
-            for name, field, padding in (
+            for name, attribute, padding in (
                 ("input_ids", "ids", self.inputs.pad_id),
                 ("token_type_ids", "type_ids", 0),
             ):
                 if name in self.inputs.names:
                     arrays[name] = np.full(real.shape, padding, np.int64)
-                    arrays[name][real] = [token for row in chosen for token in getattr(encodings[row], field)]
+                    arrays[name][real] = [token for row in chosen for token in getattr(encodings[row], attribute)]
+            if POOLING_MASK in self.inputs.names:
+                arrays[POOLING_MASK] = (real & (real.cumsum(1) > self.prompt.tokens)).astype(np.int64)
             inputs = {name: arrays[name] for name in self.inputs.names}
             if self.inputs.places:
-                inputs |= _places([encodings[row] for row in chosen], real, len(columns) - 1)
-                inputs[TEXTS] = objects(columns[-1][row] for row in chosen)
+                texts = [columns[-1][row] for row in chosen]
+                inputs |= _places([encodings[row] for row in chosen], texts, real, len(columns) - 1)
             return inputs
 
-        return Encoded(lengths, feed)
+        return Encoded(lengths, feed, self.inputs.may_pad)
 
     def counts(self, rows: Rows) -> NDArray[np.intp]:
         """For each token of the vocabulary, how many distinct rows hold it."""
@@ -106,12 +147,11 @@ class TextEncoder:
         return np.bincount(tokens, minlength=self.tokenizer.get_vocab_size())
 
 
-def _places(encodings: list[Encoding], real: NDArray[np.bool_], text: int) -> Feed:
+def _places(encodings: list[Encoding], texts: list[str], real: NDArray[np.bool_], sequence: int) -> Feed:
     spans, words = np.zeros((*real.shape, 2), np.int64), np.full(real.shape, -1)
-    spans[real] = np.reshape([span for it in encodings for span in it.offsets], (-1, 2))
-    owned = (pair for it in encodings for pair in zip(it.word_ids, it.sequence_ids, strict=True))
-    words[real] = [word if owner == text else -1 for word, owner in owned]
-    return {SPANS: spans, WORDS: words}
+    spans[real] = np.reshape([span for encoding in encodings for span in encoding.offsets], (-1, 2))
+    words[real] = [word for both in zip(encodings, texts, strict=True) for word in word_numbers(*both, sequence)]
+    return {TEXTS: objects(texts), SPANS: spans, WORDS: words}
 
 
 class ArrayEncoder:

@@ -1,25 +1,21 @@
 """Continuing a prompt or a chat, a token at a time, on the file's cache of keys and values."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
 from itertools import islice
 from pathlib import Path
-from typing import NoReturn
 
-import jinja2
 import numpy as np
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
 from tokenizers.decoders import DecodeStream
 
-from paring.errors import InputError, first_line
+from paring.errors import InputError
+from paring.runtime.chat import Messages, chat_prompt
 from paring.runtime.prompts import PromptEncoder
 from paring.runtime.sequences import SequenceEncoder
 from paring.runtime.session import Session
 
-Prompt = str | Sequence[Mapping[str, str]]
+Prompt = str | Messages
 
 _PROMPT_TOKENS_AT_ONCE = 256  # the file gives logits for each, which would otherwise fill the memory
 
@@ -53,73 +49,68 @@ class Writer:
         self._session = session
         self._encoder = encoder
 
-    def tokens(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt) -> list[int]:
         """A text is taken as it is. Messages go through the chat template, which writes its own special tokens."""
         plain = isinstance(prompt, str)
-        text = prompt if isinstance(prompt, str) else self._chat(prompt)
-        ids: list[int] = self._encoder.tokenizer.encode(text, add_special_tokens=plain).ids
-        if not 0 < len(ids) < (context := self._encoder.inputs.context):
-            raise InputError(f"A prompt must have from 1 to {context - 1:,} tokens; this one has {len(ids):,}.")
+        text = prompt if isinstance(prompt, str) else chat_prompt(self._folder, prompt)
+        return self._encoder.tokenizer.encode(text, add_special_tokens=plain).ids
+
+    def tokens(self, prompt: Prompt) -> list[int]:
+        """Those of a prompt that the model can take."""
+        ids, inputs = self.encode(prompt), self._encoder.inputs
+        longest = inputs.context - 1 if inputs.start_id is None else inputs.context
+        if not 0 < len(ids) <= longest:
+            raise InputError(f"A prompt must have from 1 to {longest:,} tokens; this one has {len(ids):,}.")
         return ids
 
     def read(self, ids: list[int]) -> NDArray[np.float32]:
         """The logits for the token after these."""
-        return next(self._steps(ids, []))
+        return next(self.steps(ids, []))
 
     def write(self, ids: list[int], sampling: Sampling) -> Iterator[str]:
         """Pieces of text, up to a stop token, `max_new_tokens` or the end of the model's context."""
         inputs, tokenizer = self._encoder.inputs, self._encoder.tokenizer
         generator = np.random.default_rng(sampling.seed)
         # It starts from the prompt, since a token's text can hang on those before it.
-        before = ids if inputs.start_id is None else []
-        text, chosen = DecodeStream(before, skip_special_tokens=True), list[NDArray[np.int64]]()
-        for logits in islice(self._steps(ids, chosen), min(sampling.max_new_tokens, inputs.context - len(before))):
-            if (token := sampling.pick(logits, generator)) in inputs.stop_ids:
+        text = DecodeStream(ids if inputs.start_id is None else [], skip_special_tokens=True)
+        start = ids if inputs.start_id is None else [inputs.start_id]
+        chosen: list[NDArray[np.int64]] = []
+        written: list[int] = []
+        for logits in islice(self.steps(ids, chosen), min(sampling.max_new_tokens, inputs.context - len(start))):
+            token = sampling.pick(inputs.rules.apply(logits, ids, start, written, sampling.max_new_tokens), generator)
+            if token in inputs.stop_ids:
                 return
+            written.append(token)
             chosen.append(np.array([token]))
             if piece := text.step(tokenizer, token):
                 yield piece
 
-    def _steps(self, ids: list[int], chosen: list[NDArray[np.int64]]) -> Iterator[NDArray[np.float32]]:
+    def steps(self, ids: list[int], chosen: list[NDArray[np.int64]]) -> Iterator[NDArray[np.float32]]:
         """The logits for one token after another, each of which is added to `chosen`."""
         if isinstance(self._encoder, SequenceEncoder):
             text = {"input_ids": np.array([ids]), "attention_mask": np.ones((1, len(ids)), np.int64)}
             yield from (logits[0] for logits in self._encoder.steps(self._session, text, chosen))
-        cache = list(self._encoder.cache(1, 0).values())
+        logits, cache = self._prefill(ids)
         while True:
-            logits, cache = self._extend(chosen[-1].tolist() if chosen else ids, cache)
             yield logits
+            if len(ids) + len(chosen) - 1 == self._encoder.inputs.rope_switch:  # the cache no longer fits
+                logits, cache = self._prefill(ids + np.concatenate(chosen).tolist())
+            else:
+                logits, cache = self._extend(chosen[-1].tolist(), cache)
+
+    def _prefill(self, ids: list[int]) -> tuple[NDArray[np.float32], list[NDArray[np.float32]]]:
+        switch = self._encoder.inputs.rope_switch
+        # The first call must already show that the prompt is past the switch.
+        first = switch + 1 if switch and len(ids) > switch else _PROMPT_TOKENS_AT_ONCE
+        logits, cache = self._extend(ids[:first], list(self._encoder.cache(1, 0).values()))
+        for start in range(first, len(ids), _PROMPT_TOKENS_AT_ONCE):
+            logits, cache = self._extend(ids[start : start + _PROMPT_TOKENS_AT_ONCE], cache)
+        return logits, cache
 
     def _extend(
         self, ids: list[int], cache: list[NDArray[np.float32]]
     ) -> tuple[NDArray[np.float32], list[NDArray[np.float32]]]:
-        for start in range(0, len(ids), _PROMPT_TOKENS_AT_ONCE):
-            new = np.array([ids[start : start + _PROMPT_TOKENS_AT_ONCE]], np.int64)
-            feed = {"input_ids": new, "attention_mask": np.ones((1, cache[0].shape[2] + new.size), np.int64)}
-            logits, *cache = self._session.all_outputs(
-                feed | dict(zip(self._encoder.inputs.caches, cache, strict=True))
-            )
+        mask = np.ones((1, cache[0].shape[2] + len(ids)), np.int64)
+        feed = {"input_ids": np.array([ids], np.int64), "attention_mask": mask}
+        logits, *cache = self._session.all_outputs(feed | dict(zip(self._encoder.inputs.caches, cache, strict=True)))
         return logits[0, -1], cache
-
-    def _chat(self, messages: Sequence[Mapping[str, str]]) -> str:
-        if not messages or not all(isinstance(it, Mapping) and {"role", "content"} <= it.keys() for it in messages):
-            raise InputError("A prompt is one text, or a list of messages, each with a 'role' and a 'content'.")
-        if not (template := self._folder / "chat_template.jinja").is_file():
-            raise InputError("This model has no chat template. Give the prompt as one text.")
-        settings = json.loads((self._folder / "tokenizer_config.json").read_bytes())
-        special = {name: token for name, token in settings.items() if name.endswith("_token")}
-        # The template comes with the model, so it runs in a sandbox.
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        try:
-            chat = environment.from_string(template.read_text("utf-8"))
-            return chat.render(messages=messages, tools=None, documents=None, add_generation_prompt=True, **special)
-        except jinja2.TemplateError as error:
-            raise InputError(f"The chat template refuses these messages: {first_line(error)}") from error
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

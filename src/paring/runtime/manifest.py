@@ -39,6 +39,7 @@ class Dense:
     inputs: int
     outputs: int
     tanh: bool
+    residual: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Pooling:
     modes: list[str]
     dense: list[Dense]
     normalize: bool
+    truncate_dim: int | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Origin:
     revision: str | None = None
     pooling: Pooling | None = None
     design: Design | None = None
+    sigmoid: bool = False  # its one output is the logit of its score
+    subfolder: str | None = None
 
 
 @dataclass(frozen=True)

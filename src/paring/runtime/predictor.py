@@ -1,5 +1,6 @@
 """An output folder, ready to answer."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,7 @@ from paring.runtime.sequences import SequenceEncoder
 from paring.runtime.session import Session
 from paring.runtime.tables import FEATURES, TableEncoder, TableInputs
 from paring.runtime.windows import Windows
-from paring.tasks import Embedding, task_named
+from paring.tasks import Embedding, Scoring, task_named
 from paring.tasks.task import Task
 
 Columns = str | Sequence[str] | None
@@ -43,6 +44,8 @@ class Predictor:
     def __init__(self, folder: Path, threads: int | None) -> None:
         self.manifest = open_folder(folder)
         self.task = task_named(self.manifest.task)(tuple(self.manifest.classes), self.manifest.outputs)
+        if self.task.name == Scoring.name:
+            self.task = Scoring(self.task.classes, sigmoid=self.manifest.source.sigmoid)
         with reading(folder):
             self.encoder = open_encoder(folder, self.manifest.inputs)
             self.session = Session(folder / MODEL_FILE, threads)
@@ -57,20 +60,44 @@ class Predictor:
         is_embedder = self.task.name == Embedding.name
         return is_embedder and isinstance(self.encoder, TextEncoder) and not self.encoder.inputs.pairs
 
+    def with_prompt(self, name: str | None) -> "Predictor":
+        """The same model with that one of its saved prompts before each text. None keeps the default."""
+        if name is None:
+            return self
+        if not isinstance(self.encoder, TextEncoder):
+            raise InputError(f"--prompt names an embedder's saved prompt, and this folder's task is {self.task.name}.")
+        prompted = copy.copy(self)
+        prompted.encoder = self.encoder.with_prompt(name)
+        return prompted
+
     def predict(
-        self, inputs: Any, *, text_column: Columns = None, encoding: str | None = None, no_header: bool = False
+        self,
+        inputs: Any,
+        *,
+        prompt: str | None = None,
+        text_column: Columns = None,
+        encoding: str | None = None,
+        no_header: bool = False,
     ) -> Any:
         """For each row its label, labels, score, embedding, entities, answer or continuation; or the tensors.
 
-        A row of a file or a data frame that holds no input gets None, or NaN among numbers.
+        A row of a file or a data frame that holds no input gets None, or NaN among numbers. `prompt` is the name of
+        an embedder's saved prompt.
         """
+        prompted = self.with_prompt(prompt)
         task, parts = self._read(inputs, text_column, FileOptions(encoding, no_header))
         masks: list[NDArray[np.bool_]] = []
-        answers = [answer for rows in _rows_in(parts, masks) for answer in self._answers(rows)]
+        answers = [answer for rows in _rows_in(parts, masks) for answer in prompted._answers(rows)]
         return spread(task.predict(np.concatenate(answers)), np.concatenate(masks))
 
     def outputs(
-        self, inputs: Any, *, text_column: Columns = None, encoding: str | None = None, no_header: bool = False
+        self,
+        inputs: Any,
+        *,
+        prompt: str | None = None,
+        text_column: Columns = None,
+        encoding: str | None = None,
+        no_header: bool = False,
     ) -> Any:
         """The model's own output for each row: logits, or the embedding. A language model's are for the next token.
 
@@ -78,7 +105,7 @@ class Predictor:
         """
         task, parts = self._read(inputs, text_column, FileOptions(encoding, no_header))
         masks: list[NDArray[np.bool_]] = []
-        outputs = self._outputs(task, _rows_in(parts, masks))
+        outputs = self.with_prompt(prompt)._outputs(task, _rows_in(parts, masks))
         return spread(outputs, np.concatenate(masks))
 
     def columns(
@@ -87,11 +114,13 @@ class Predictor:
         *,
         text_column: Columns = None,
         keep_column: Columns = None,
+        prompt: str | None = None,
         encoding: str | None = None,
         no_header: bool = False,
     ) -> Iterator[dict[str, NDArray[Any]]]:
         """Results as named columns, a few thousand rows at a time, followed by the input's own `keep_column`s."""
-        return map(Results.columns, self.results(inputs, text_column, keep_column, FileOptions(encoding, no_header)))
+        results = self.with_prompt(prompt).results(inputs, text_column, keep_column, FileOptions(encoding, no_header))
+        return map(Results.columns, results)
 
     def results(
         self, inputs: Any, text_column: Columns, keep_column: Columns, options: FileOptions

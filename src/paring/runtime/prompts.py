@@ -1,7 +1,7 @@
 """Text to what a causal language model takes: tokens, and a cache of keys and values."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -11,11 +11,13 @@ from tokenizers import Tokenizer
 from paring.data.rows import TEXT_KEYS, Rows, text_rows
 from paring.data.split import FEWEST_TEST_ROWS
 from paring.errors import InputError
-from paring.runtime.encoding import Encoded, TextEncoder, TextInputs
+from paring.runtime.encoding import Encoded, TextEncoder, TextInputs, copy_tokenizer
+from paring.runtime.logit_rules import LogitRules
 from paring.runtime.session import PAST, Feed
 
 _PIECE_CHARACTERS = 2000
 _MOST_CHARACTERS = 3_000_000  # of the passages: more than an hour's retraining reads
+_EXCERPT_CHARACTERS = 20_000  # of a longer text, excerpts this long are drawn
 _SHORTEST_PASSAGE = 4
 ANSWER_SIDE, TEXT_SIDE = ".decoder.", ".encoder."  # in the names of an encoder-decoder model's caches
 
@@ -38,6 +40,10 @@ class PromptInputs:
     caches: dict[str, tuple[int, int]]  # by input name, the heads and their size
     stop_ids: list[int]
     start_id: int | None = None  # of each answer, if it is an encoder-decoder model
+    rules: LogitRules = field(default_factory=LogitRules)
+    rope_switch: int | None = None  # LongRoPE: in a text of more tokens, all positions are encoded in another way
+    cut_left: bool = False
+    split_special_tokens: bool = False
 
 
 class PromptEncoder:
@@ -46,9 +52,11 @@ class PromptEncoder:
         self.tokenizer = tokenizer
         tokenizer.no_padding()
         tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = inputs.split_special_tokens
         # Padding comes last and is masked, so any token will do for it.
         text = TextInputs(["input_ids", "attention_mask"], inputs.max_length, pad_id=0, pad_left=False, pairs=False)
-        self._text = TextEncoder(Tokenizer.from_str(tokenizer.to_str()), text)
+        text = replace(text, cut_left=inputs.cut_left, split_special_tokens=inputs.split_special_tokens)
+        self._text = TextEncoder(copy_tokenizer(tokenizer), text)
 
     def __call__(self, rows: Rows) -> Encoded:
         encoded = self._text(rows)
@@ -74,8 +82,7 @@ class PromptEncoder:
 
     def passages(self, rows: Rows) -> Rows:
         """`in_pieces` rows run together, and cut to `max_length` tokens; shorter, if that would give too few."""
-        pieces = single_texts(rows)
-        text = "".join(pieces[np.cumsum([0, *map(len, pieces[:-1])]) < _MOST_CHARACTERS])
+        text = "".join(_excerpts(single_texts(rows)))
         starts = [start for start, _ in self.tokenizer.encode(text, add_special_tokens=False).offsets]
         length = min(self.inputs.max_length, len(starts) // FEWEST_TEST_ROWS)
         if length < _SHORTEST_PASSAGE:
@@ -84,6 +91,13 @@ class PromptEncoder:
         return replace(
             text_rows(text[a:b] for a, b in pairwise(cuts)), origin=rows.origin, text_columns=rows.text_columns
         )
+
+
+def _excerpts(pieces: NDArray[np.object_]) -> NDArray[np.object_]:
+    """All of the pieces; or if they are too many, runs of them from all over the text."""
+    excerpt_of = np.cumsum([0, *map(len, pieces[:-1])]) // _EXCERPT_CHARACTERS
+    drawn = np.random.default_rng(0).permutation(excerpt_of[-1] + 1)[: _MOST_CHARACTERS // _EXCERPT_CHARACTERS]
+    return pieces[np.isin(excerpt_of, drawn)]
 
 
 def single_texts(rows: Rows) -> NDArray[np.object_]:

@@ -13,6 +13,7 @@ from paring.runtime.encoding import Encoded
 from paring.runtime.prompts import PromptEncoder, PromptInputs, single_texts, text_caches
 from paring.runtime.session import Feed, Session
 from paring.tasks.sequences import ANSWER_IDS, ANSWER_MASK
+from paring.tasks.task import FORCED
 
 LONGEST_ANSWER = 64  # in tokens, of those that are trained on or judged
 _TIMED_TEXT = 32  # tokens
@@ -33,8 +34,7 @@ class SequenceEncoder(PromptEncoder):
         texts = self.texts(rows)
         given = rows.inputs.get(TEXT_KEYS[1], np.full(len(rows), "", object)).tolist()
         answers = [
-            [self._start, *[*it.ids, self.inputs.stop_ids[0]][:LONGEST_ANSWER]]
-            for it in self.tokenizer.encode_batch_fast(given, add_special_tokens=False)
+            self._led(answer.ids) for answer in self.tokenizer.encode_batch_fast(given, add_special_tokens=False)
         ]
         lengths = np.fromiter(map(len, answers), np.intp, len(answers))
 
@@ -42,9 +42,19 @@ class SequenceEncoder(PromptEncoder):
             real = np.arange(lengths[chosen].max()) < lengths[chosen][:, None]
             ids = np.zeros(real.shape, np.int64)
             ids[real] = [token for row in chosen for token in answers[row]]
-            return texts.feed(chosen) | {ANSWER_IDS: ids, ANSWER_MASK: real.astype(np.int64)} | self.cache(len(ids), 0)
+            forced = np.zeros_like(real)
+            forced[:, 1] = self.inputs.rules.forced_bos_token_id is not None
+            answer = {ANSWER_IDS: ids, ANSWER_MASK: real.astype(np.int64), FORCED: forced}
+            return texts.feed(chosen) | answer | self.cache(len(ids), 0)
 
         return Encoded(texts.lengths + lengths, feed)
+
+    def _led(self, ids: list[int]) -> list[int]:
+        """An answer as the decoder reads it. A forced first token, such as a language's, isn't in its text."""
+        forced = self.inputs.rules.forced_bos_token_id
+        opening = [] if forced is None or ids[:1] == [forced] else [forced]
+        longest = min(LONGEST_ANSWER, self.inputs.context - 1)
+        return [self._start, *[*opening, *ids, self.inputs.stop_ids[0]][:longest]]
 
     def cache(self, rows: int, length: int, text_length: int = 0) -> Feed:
         """The answer's own, and the keys and values of the text that it attends to."""
@@ -75,19 +85,26 @@ class SequenceEncoder(PromptEncoder):
             yield logits[:, -1]
 
     def answers(self, session: Session, rows: Rows, most_tokens: int) -> NDArray[np.object_]:
-        """The likeliest token at each step."""
+        """The likeliest token at each step, of those that the model's generation settings allow."""
         single_texts(rows)
         encoded, found = self._text(rows), np.empty(len(rows), object)
         for batch in encoded.by_length(_TOKENS_AT_ONCE):
             chosen: list[NDArray[np.int64]] = []
             lengths, is_open = np.zeros(len(batch), int), np.ones(len(batch), bool)
-            for logits in self.steps(session, encoded.feed(batch), chosen):
-                chosen.append(logits.argmax(1))
+            feed = encoded.feed(batch)
+            texts = [
+                ids[mask != 0].tolist() for ids, mask in zip(feed["input_ids"], feed["attention_mask"], strict=True)
+            ]
+            written: list[list[int]] = [[] for _ in batch]
+            for logits in self.steps(session, feed, chosen):
+                for row, text, tokens in zip(logits, texts, written, strict=True):
+                    tokens.append(int(self.inputs.rules.apply(row, text, [self._start], tokens, most_tokens).argmax()))
+                chosen.append(np.array([tokens[-1] for tokens in written]))
                 is_open &= ~np.isin(chosen[-1], self.inputs.stop_ids)
                 lengths += is_open
-                if len(chosen) >= most_tokens or not is_open.any():
+                if len(chosen) >= min(most_tokens, self.inputs.context - 1) or not is_open.any():
                     break
-            answers = [ids[:length].tolist() for ids, length in zip(np.stack(chosen, 1), lengths, strict=True)]
+            answers = [tokens[:length] for tokens, length in zip(written, lengths, strict=True)]
             found[batch] = self.tokenizer.decode_batch(answers)
         return found
 

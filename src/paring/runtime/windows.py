@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from itertools import groupby
-from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding
 
 from paring.data.rows import Rows, text_rows
-from paring.runtime.encoding import TextEncoder
+from paring.runtime.encoding import TextEncoder, copy_tokenizer
+from paring.runtime.words import word_numbers
 from paring.tasks.task import Array, Task, objects
 
 _SPARE_TOKENS = 4  # a window's edges may be tokenized differently from the whole
@@ -16,7 +16,7 @@ _SPARE_TOKENS = 4  # a window's edges may be tokenized differently from the whol
 
 class Windows:
     def __init__(self, encoder: TextEncoder) -> None:
-        self._tokenizer = Tokenizer.from_str(encoder.tokenizer.to_str())
+        self._tokenizer = copy_tokenizer(encoder.tokenizer)
         self._tokenizer.no_truncation()
         self._room = encoder.inputs.max_length - self._tokenizer.num_special_tokens_to_add(encoder.inputs.pairs)
 
@@ -27,7 +27,7 @@ class Windows:
         found = []
         for row, encoding in enumerate(self._tokenizer.encode_batch(list(texts), add_special_tokens=False)):
             room = max(self._room // 2, self._room - sum(len(it[row]) for it in asked))
-            found += [(row, *span) for span in _spans(encoding.offsets, encoding.word_ids, room, len(texts[row]))]
+            found += [(row, *span) for span in _spans(encoding, texts[row], room)]
         owners = [row for row, _, _ in found]
         digests = run(text_rows(*(it[owners] for it in questions), (texts[row][a:b] for row, a, b in found)))
         return objects(
@@ -36,11 +36,12 @@ class Windows:
         )
 
 
-def _spans(offsets: list[tuple[int, int]], words: list[Any], room: int, length: int) -> list[tuple[int, int]]:
+def _spans(encoding: Encoding, text: str, room: int) -> list[tuple[int, int]]:
     """In characters. Each starts with a word, and overlaps the next by a third."""
-    if len(offsets) <= room:
-        return [(0, length)]
+    if len(encoding) <= room:
+        return [(0, len(text))]
+    offsets, words = encoding.offsets, np.maximum.accumulate(word_numbers(encoding, text))
     size = max(3, room - _SPARE_TOKENS)
-    starts = [*np.array(offsets)[np.searchsorted(words, words), 0].tolist(), length]
+    starts = [*np.array(offsets)[np.searchsorted(words, words), 0].tolist(), len(text)]
     firsts = range(0, len(offsets) - size // 3, size - size // 3)
     return [(starts[first], starts[min(first + size, len(offsets))]) for first in firsts]

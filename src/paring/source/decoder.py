@@ -10,6 +10,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from paring.graph.capture import explained
 from paring.runtime.prompts import ANSWER_SIDE
 from paring.runtime.session import PAST
+from paring.source.rotary import replace_long_rope
 
 
 class Decoder(nn.Module):
@@ -17,6 +18,7 @@ class Decoder(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
+        replace_long_rope(model)
         self.model = model
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **past: Tensor) -> tuple[Tensor, ...]:

@@ -1,9 +1,9 @@
-"""A model's name, to a folder with its files. The hub is asked only for what the cache lacks."""
+"""A model's name, to a folder with its files."""
 
 import json
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import httpx2
 import huggingface_hub
@@ -13,55 +13,112 @@ from paring.errors import InputError, first_line
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model")
 PROCESSOR_FILE = "preprocessor_config.json"
+ADAPTER_FILE = "adapter_config.json"
+MODULES_FILE = "modules.json"
 _COMPANIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
-_WEIGHTS = ["model*.safetensors", "[0-9]*/model.safetensors"]
+_WEIGHTS = ["model*.safetensors", "adapter_model.safetensors", "[0-9]*/model*.safetensors"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*"]
-_HEADS = ("Classification", "QuestionAnswering", "CausalLM", "LMHeadModel", "ConditionalGeneration")
+# Without one of these, a model would still open, and give other answers.
+_SETTINGS = (MODULES_FILE, ADAPTER_FILE, "config_sentence_transformers.json", "generation_config.json")
+_SECONDS_FOR_THE_HUB = 10
 
 
-def model_folder(name: str, *, embeds: bool, weights: bool = True) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
-    download = partial(
-        huggingface_hub.snapshot_download,
-        name,
-        allow_patterns=_COMPANIONS + _WEIGHTS * weights,
-        ignore_patterns=_OTHER_RUNTIMES,
-    )
-    try:
-        with suppress(errors.LocalEntryNotFoundError):
-            cached = Path(download(local_files_only=True))
-            if _is_listed(name) or _looks_whole(cached, embeds, weights):
-                return cached
-        return Path(download())
-    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
-        raise InputError(
-            f"The model {name!r} can't be found, or is private. Give a Hugging Face name or folder, an output "
-            "folder, or package.module:function."
-        ) from error
-    except (errors.LocalEntryNotFoundError, httpx2.HTTPError) as error:
-        raise InputError(
-            f"The model {name!r} isn't in the cache, and the hub can't be reached or refuses it: "
-            f"{first_line(error.__cause__ or error).rstrip('.')}. Try again, or give the model's folder."
-        ) from error
+@dataclass(frozen=True)
+class Location:
+    """Where a model's files are: a folder, or a repository on the hub."""
+
+    name: str
+    revision: str | None = None
+    subfolder: str | None = None
+
+    def __post_init__(self) -> None:
+        inside = PurePosixPath(self.subfolder or "")
+        if inside.is_absolute() or ".." in inside.parts:
+            raise InputError(f"--subfolder must be a path inside the model's folder; got {self.subfolder}.")
+        if self.revision and Path(self.name).is_dir():
+            raise InputError(f"--revision is for a model on the hub, and {self.name} is a folder. Leave it out.")
+
+    def within(self, name: str) -> str:
+        return str(PurePosixPath(self.subfolder or "", name))
+
+
+def model_folder(location: Location, *, weights: bool = True) -> Path:
+    """The revision's latest commit; or, if the hub can't be reached, the one in the cache."""
+    root = Path(location.name) if Path(location.name).is_dir() else _snapshot(location, weights)
+    if not (folder := root / location.within("")).is_dir():
+        raise InputError(f"The model {location.name!r} has no subfolder {location.subfolder!r}. Check --subfolder.")
+    return folder
+
+
+def cached_folder(location: Location) -> Path | None:
+    """As far as any library has fetched it."""
+    for name in ("config.json", ADAPTER_FILE, MODULES_FILE):
+        found = huggingface_hub.try_to_load_from_cache(location.name, location.within(name), revision=location.revision)
+        if isinstance(found, str):
+            return Path(found).parent
+    return None
+
+
+def commit_of(folder: Path | None) -> str | None:
+    """Of a folder in the hub's cache."""
+    snapshots = (path for path in (folder, *folder.parents) if path.parent.name == "snapshots") if folder else ()
+    return next((path.name for path in snapshots if path.parents[1].name.startswith("models--")), None)
 
 
 def file_in(folder: Path | None, name: str) -> Path | None:
     return folder / name if folder and (folder / name).is_file() else None
 
 
-def _is_listed(name: str) -> bool:
-    """Whether the cache knows all of the model's files. It has then checked that it has them."""
+def read_json(folder: Path | None, name: str) -> Any:
+    """Empty if there is no such file."""
+    if (path := file_in(folder, name)) is None:
+        return {}
     try:
-        return bool(huggingface_hub.get_cached_repo_tree(name))
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"The model's {name} is damaged: {first_line(error)}. Copy or save it again.") from error
+
+
+def _snapshot(location: Location, weights: bool) -> Path:
+    try:
+        # The download would wait without end for a hub that doesn't answer.
+        huggingface_hub.model_info(location.name, revision=location.revision or "main", timeout=_SECONDS_FOR_THE_HUB)
+        return Path(
+            huggingface_hub.snapshot_download(
+                location.name,
+                revision=location.revision,
+                allow_patterns=[location.within(pattern) for pattern in _COMPANIONS + (_WEIGHTS if weights else [])],
+                ignore_patterns=[location.within(pattern) for pattern in _OTHER_RUNTIMES],
+            )
+        )
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"The model {location.name!r} has no revision {location.revision!r}. Give a branch, a tag or a commit."
+        ) from error
+    except errors.HFValidationError as error:
+        raise _not_found(location) from error
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx2.HTTPError) as error:
+        if (cached := cached_folder(location)) and _has_its_settings(cached, location):
+            return next(path for path in (cached, *cached.parents) if path.parent.name == "snapshots")
+        if isinstance(error, errors.RepositoryNotFoundError):
+            raise _not_found(location) from error
+        raise InputError(
+            f"The model {location.name!r} isn't in the cache, and the hub can't be reached or refuses it: "
+            f"{first_line(error.__cause__ or error).rstrip('.')}. Try again, or give the model's folder."
+        ) from error
+
+
+def _not_found(location: Location) -> InputError:
+    return InputError(
+        f"The model {location.name!r} can't be found, or is private. Give a Hugging Face name or folder, an output "
+        "folder, or package.module:function."
+    )
+
+
+def _has_its_settings(cached: Path, location: Location) -> bool:
+    """A library that only wanted the encoder didn't fetch an embedder's pooling. The cache may list what it lacks."""
+    try:
+        listed = {file.path for file in huggingface_hub.get_cached_repo_tree(location.name, revision=location.revision)}
     except errors.CachedRepoTreeNotFoundError:
-        return False
-
-
-def _looks_whole(folder: Path, embeds: bool, weights: bool) -> bool:
-    """As another library left it. One that only wanted the encoder didn't fetch an embedder's pooling."""
-    names = {path.name for path in folder.iterdir()}
-    if not names >= {"config.json", *["model.safetensors"] * weights} or not names & {PROCESSOR_FILE, *TOKENIZER_FILES}:
-        return False
-    architectures = json.loads((folder / "config.json").read_bytes()).get("architectures") or [""]
-    return "modules.json" in names or (architectures[0].endswith(_HEADS) and not embeds)
+        return True
+    return all(file_in(cached, name) for name in _SETTINGS if location.within(name) in listed)

@@ -1,11 +1,10 @@
 """The original model, in the one form that the rest of Paring takes."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from torch import nn
@@ -15,15 +14,19 @@ from paring.errors import InputError
 from paring.graph.calling import parameter_names
 from paring.graph.network import Network, for_the_user
 from paring.runtime.encoders import Encoder, prompt_encoder
-from paring.runtime.encoding import ArrayEncoder, ArrayInput, TextEncoder, TextInputs
+from paring.runtime.encoding import POOLING_MASK, ArrayEncoder, ArrayInput, TextEncoder, TextInputs
 from paring.runtime.images import ImageEncoder
 from paring.runtime.manifest import Origin
 from paring.runtime.prompts import PromptEncoder, PromptInputs
 from paring.runtime.tables import TableEncoder
 from paring.source.decoder import Decoder, EncoderDecoder
+from paring.source.generating import read_rules, start_id, unapplied_note
 from paring.source.preprocessor import read_preprocessor
+from paring.source.rotary import rope_switch
 from paring.source.sentence import Embedder
-from paring.tasks import Generation, task_named
+from paring.source.sentence_files import SentenceSettings
+from paring.source.tokenizing import save_tokenizer, saved_prompt, with_harmless_padding
+from paring.tasks import Generation, Sequences, task_named
 
 _DEFAULT_MAX_LENGTH = 512
 _DEFAULT_CONTEXT = 2048
@@ -38,9 +41,13 @@ class Source:
     tokenizer: Any = None  # these are transformers' objects
     config: Any = None
     image_processor: Any = None
-    max_length: int | None = None
-    prompts: PromptInputs | None = None  # of a language model that Paring has made
+    inputs: TextInputs | PromptInputs | None = None  # of an output folder
     table: TableEncoder | None = None  # of a table model
+    sentence: SentenceSettings = field(default_factory=SentenceSettings)
+    activation: str | None = None  # the one that it names for `CrossEncoder`
+    # The source's own answers come from these. A model that Paring has made has neither.
+    reference: nn.Module | None = None  # the model as its library has it, sharing its weights with `module`
+    sentence_folder: Path | None = None  # for sentence-transformers to open
 
     @property
     def callable(self) -> nn.Module:
@@ -50,6 +57,15 @@ class Source:
     @property
     def generates(self) -> bool:
         return bool(self.task and issubclass(task_named(self.task), Generation))
+
+    @property
+    def notes(self) -> list[str]:
+        """For the report: what the model's files ask for, and Paring doesn't do."""
+        if isinstance(self.module, Decoder | EncoderDecoder) and (
+            note := unapplied_note(self.module.model.generation_config)
+        ):
+            return [note]
+        return []
 
     def encoder(self, rows: Rows, max_length: int | None) -> Encoder:
         """How these rows become the module's inputs."""
@@ -70,10 +86,8 @@ class Source:
         """Write the tokenizer and the configuration as transformers does."""
         if self.config is not None:
             self.config.save_pretrained(folder)
-        if isinstance(encoder, TextEncoder):
-            self.tokenizer.model_max_length = encoder.inputs.max_length
         if isinstance(encoder, TextEncoder | PromptEncoder):
-            self.tokenizer.save_pretrained(folder)
+            save_tokenizer(self.tokenizer, folder, encoder.inputs if isinstance(encoder, TextEncoder) else None)
         if self.image_processor is not None:
             self.image_processor.save_pretrained(folder)
 
@@ -92,33 +106,57 @@ class Source:
 
     def _prompt_encoder(self, max_length: int | None) -> PromptEncoder:
         backend, context = self._backend(), self.positions(max_length) or _DEFAULT_CONTEXT
-        length = max_length or min(context, _DEFAULT_MAX_LENGTH)
-        if self.prompts:
-            return prompt_encoder(backend, replace(self.prompts, max_length=length))
+        # A language model is judged on passages. An encoder-decoder model's text is cut at this length.
+        length = max_length or (context if self.task == Sequences.name else min(context, _DEFAULT_MAX_LENGTH))
+        if isinstance(self.inputs, PromptInputs):
+            return prompt_encoder(backend, replace(self.inputs, max_length=length))
         assert isinstance(self.module, Decoder | EncoderDecoder)
         settings = self.module.model.generation_config
-        stops = [self.tokenizer.eos_token_id, *np.atleast_1d(settings.eos_token_id)]
-        stop_ids = sorted({int(stop) for stop in stops if stop is not None})
-        start = settings.decoder_start_token_id if isinstance(self.module, EncoderDecoder) else None
-        return prompt_encoder(backend, PromptInputs(length, context, self.module.caches(), stop_ids, start))
+        rules = read_rules(settings)
+        inputs = PromptInputs(
+            length,
+            context,
+            self.module.caches(),
+            stop_ids=sorted({self.tokenizer.eos_token_id, *rules.eos_token_id} - {None}),
+            start_id=start_id(settings) if isinstance(self.module, EncoderDecoder) else None,
+            rules=rules,
+            rope_switch=rope_switch(self.module),
+            cut_left=self.tokenizer.truncation_side == "left",
+            split_special_tokens=self.tokenizer.split_special_tokens,
+        )
+        return prompt_encoder(backend, inputs)
 
     def _text_encoder(self, rows: Rows, max_length: int | None) -> TextEncoder:
-        backend = self._backend()
+        backend, limit = self._backend(), self.positions(max_length)
+        pairs, places = len(rows.inputs) == 2, task_named(self.task).reads_places if self.task else False
+        if isinstance(self.inputs, TextInputs):
+            length = max_length or self.inputs.max_length
+            return TextEncoder(backend, replace(self.inputs, max_length=length, pairs=pairs, places=places))
+        if self.tokenizer.pad_token_id is None:
+            raise InputError(f"The tokenizer of {self.origin.name} has no padding token. Set its pad_token.")
+        inputs = TextInputs(
+            self._text_input_names(),
+            max_length or min(filter(None, (self.sentence.max_length, limit)), default=_DEFAULT_MAX_LENGTH),
+            self.tokenizer.pad_token_id,
+            pad_left=self.tokenizer.padding_side == "left",
+            pairs=pairs,
+            places=places,
+            cut_left=self.tokenizer.truncation_side == "left",
+            split_special_tokens=self.tokenizer.split_special_tokens,
+            prompts={name: saved_prompt(self.tokenizer, text) for name, text in self.sentence.prompts.items()},
+            prompt=self.sentence.default_prompt,
+        )
+        backend.no_truncation()
+        if not isinstance(self.module, Network):
+            inputs = with_harmless_padding(self.module, backend, inputs)
+        return TextEncoder(backend, inputs)
+
+    def _text_input_names(self) -> list[str]:
         names = [name for name in self.parameters() if name in self.tokenizer.model_input_names]
         if not {"input_ids", "attention_mask"} <= set(names):
             raise InputError("For text, the model's forward must take input_ids and attention_mask. Or give it arrays.")
-        if self.tokenizer.pad_token_id is None:
-            raise InputError(f"The tokenizer of {self.origin.name} has no padding token. Set its pad_token.")
-        limit = self.positions(max_length)
-        inputs = TextInputs(
-            names,
-            max_length or self.max_length or limit or _DEFAULT_MAX_LENGTH,
-            self.tokenizer.pad_token_id,
-            pad_left=self.tokenizer.padding_side == "left",
-            pairs=len(rows.inputs) == 2,
-            places=task_named(self.task).reads_places if self.task else False,
-        )
-        return TextEncoder(backend, inputs)
+        leaves_prompt_out = any(self.sentence.prompts.values()) and not self.sentence.include_prompt
+        return [*names, POOLING_MASK] if leaves_prompt_out else names
 
     def positions(self, max_length: int | None) -> int | None:
         """The most tokens that the model takes, if it says. A `max_length` past that is refused."""
@@ -127,7 +165,7 @@ class Source:
             # Where positions are counted from the padding entry on, those up to it are lost.
             tables = [t for t in self.module.modules() if isinstance(t, nn.Embedding) and t.num_embeddings == positions]
             limits.append(positions - max((t.padding_idx + 1 for t in tables if t.padding_idx is not None), default=0))
-        limit = min((limit for limit in limits if limit < 1e6), default=None)
+        limit = min((limit for limit in limits if 0 < limit < 1e6), default=None)  # XLNet says -1 for no limit
         if max_length and limit and max_length > limit:
             raise InputError(f"--max-length can be at most {limit} for this model; got {max_length}.")
         return limit

@@ -23,7 +23,7 @@ _NO_CHANCE = -40.0
 
 @dataclass(frozen=True)
 class Answer:
-    answer: str
+    answer: str  # empty if the model finds none
     start: int  # in characters of the context
     end: int
     score: float
@@ -66,21 +66,27 @@ class Answers(Task):
         return kl_divergence(student / _TEMPERATURE, teacher / _TEMPERATURE)
 
     def digest(self, outputs: Array, feed: Mapping[str, Array]) -> Array:
-        def best(context: str, logits: Array, spans: Array, words: Array) -> Answer:
+        def best(context: str, logits: Array, mask: Array, spans: Array, words: Array) -> Answer:
             if not len(real := np.flatnonzero(words >= 0)):
                 return Answer("", 0, 0, 0.0)
             # The first token takes part in the softmax: it is where a model points when the answer isn't there.
-            chances = np.outer(*probabilities(logits.reshape(2, -1)[:, [0, *real]])[:, 1:])
-            chances = np.tril(np.triu(chances), _LONGEST_ANSWER - 1)
+            starts, ends = probabilities(logits.reshape(2, -1)[:, [mask.argmax(), *real]])
+            chances = np.tril(np.triu(np.outer(starts[1:], ends[1:])), _LONGEST_ANSWER - 1)
+            if (no_answer := float(starts[0] * ends[0])) > chances.max():
+                return Answer("", 0, 0, no_answer)
             first, last = real[list(np.unravel_index(chances.argmax(), chances.shape))]
             start, end = int(spans[words == words[first], 0].min()), int(spans[words == words[last], 1].max())
             answer = context[start:end].lstrip()
             return Answer(answer, end - len(answer), end, float(chances.max()))
 
-        return objects(map(best, feed[TEXTS], outputs, feed[SPANS], feed[WORDS]))
+        return objects(map(best, feed[TEXTS], outputs, feed["attention_mask"], feed[SPANS], feed[WORDS]))
 
     def stitch(self, text: str, windows: Sequence[tuple[int, Answer]]) -> Answer:
-        start, best = max(windows, key=lambda window: window[1].score)
+        """The likeliest answer of any window. There is none only if each window has none."""
+        answered = [(start, found) for start, found in windows if found.answer]
+        if not answered:
+            return min((found for _, found in windows), key=lambda found: found.score)
+        start, best = max(answered, key=lambda window: window[1].score)
         return replace(best, start=best.start + start, end=best.end + start)
 
     def predict(self, outputs: Array) -> Array:

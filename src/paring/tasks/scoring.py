@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,14 +42,16 @@ RMSE = Metric("rmse", _root_mean_square, 2.0, relative=True)
 R2 = Metric("r2", _explained)
 
 
+@dataclass(frozen=True)
 class Scoring(Task):
     name = "scoring"
+    sigmoid: bool = field(default=False, compare=False)  # the model's output is the logit of its score
 
     def predict(self, outputs: Array) -> Array:
-        return outputs.ravel()
+        return np.exp(-np.logaddexp(0, -outputs.ravel())) if self.sigmoid else outputs.ravel()
 
     def columns(self, outputs: Array) -> dict[str, Array]:
-        return {"score": outputs.ravel()}
+        return {"score": self.predict(outputs)}
 
     def read_labels(self, labels: Array, origin: str) -> Array:
         try:
@@ -57,11 +60,17 @@ class Scoring(Task):
             raise InputError(f"The labels in {origin} must be numbers, as the model gives scores: {error}.") from error
 
     def metrics(self) -> list[Metric]:
-        return [RANK_CORRELATION, R2, RMSE]
+        return [RANK_CORRELATION, self._of_scores(R2), self._of_scores(RMSE)]
+
+    def _of_scores(self, metric: Metric) -> Metric:
+        if not self.sigmoid:
+            return metric
+        return replace(metric, scorer=lambda outputs, labels: metric.scorer(self.predict(outputs), labels))
 
     def default_metric(self, original: Array, labels: Array) -> Metric:
         """Scores that predict the labels themselves, better than their mean does, are judged by their error."""
-        return R2 if _explained(original, labels)(np.arange(len(labels))) > 0 else RANK_CORRELATION
+        r2 = self._of_scores(R2)
+        return r2 if r2.scorer(original, labels)(np.arange(len(labels))) > 0 else RANK_CORRELATION
 
     def likeness(self) -> Metric:
         return Metric("rank-agreement", _rank_correlation, 2.0)
@@ -74,4 +83,5 @@ class Scoring(Task):
         return (student - teacher).square().mean()
 
     def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return self.divergence(outputs.flatten(), labels.to(outputs))
+        scores = outputs.sigmoid() if self.sigmoid else outputs
+        return self.divergence(scores.flatten(), labels.to(outputs))

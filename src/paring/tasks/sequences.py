@@ -9,7 +9,7 @@ import numpy as np
 
 from paring.errors import InputError
 from paring.tasks.generation import Generation
-from paring.tasks.task import Array, Metric, mean_of
+from paring.tasks.task import FORCED, Array, Metric, mean_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,7 +24,7 @@ class Sequences(Generation):
     def digest(self, outputs: Array, feed: Mapping[str, Array]) -> Array:
         """As a language model's, and whether each token was the likeliest: then it would give that very answer."""
         ids, mask = feed[ANSWER_IDS], feed[ANSWER_MASK]
-        same = ((outputs[:, :-1].argmax(2) == ids[:, 1:]) | (mask[:, 1:] == 0)).all(1)
+        same = ((outputs[:, :-1].argmax(2) == ids[:, 1:]) | (mask[:, 1:] == 0) | feed[FORCED][:, 1:]).all(1)
         return np.column_stack([super().digest(outputs, {"input_ids": ids, "attention_mask": mask}), same])
 
     def read_labels(self, labels: Array, origin: str) -> Array:

@@ -23,6 +23,7 @@ Scorer = Callable[[Array], float]  # row numbers to a score from 0 to 1, so that
 # What a feed holds beside the model's inputs, if its task `reads_places`: each row's text (the second of a pair),
 # each token's characters in it (rows, length, 2), and the number of its word there, or -1.
 TEXTS, SPANS, WORDS = "_texts", "_spans", "_words"
+FORCED = "_forced"  # (rows, length): the tokens of an answer that the model has no say in
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def ratio_of(parts: Array, wholes: Array) -> Scorer:
 
 
 def model_inputs(feed: Mapping[str, Array]) -> dict[str, Array]:
-    return {name: array for name, array in feed.items() if name not in (TEXTS, SPANS, WORDS)}
+    return {name: array for name, array in feed.items() if name not in (TEXTS, SPANS, WORDS, FORCED)}
 
 
 def objects(values: Iterable[Any]) -> Array:

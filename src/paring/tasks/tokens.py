@@ -34,16 +34,16 @@ class Tagged:
 
 
 def entities(tags: Iterable[str]) -> list[_Entity]:
-    """From tags in any of the usual schemes. Without prefixes, each word stands alone."""
+    """From tags in any of the usual schemes. A tag without a prefix continues an entity of its kind."""
     found: list[_Entity] = []
     is_open = False
     for place, tag in enumerate(tags):
         prefix, kind = _TAG.fullmatch(tag).groups()  # type: ignore[union-attr]
-        if is_open and prefix in ("I", "E", "L") and found[-1][2] == kind:
+        if is_open and prefix in ("I", "E", "L", None) and found[-1][2] == kind:
             found[-1] = found[-1][0], place, kind
         elif tag != "O":
             found.append((place, place, kind))
-        is_open = prefix in ("B", "I")
+        is_open = prefix in ("B", "I", None) and tag != "O"
     return found
 
 
