@@ -21,12 +21,19 @@ def row_losses(scores: Scores, held: Examples) -> NDArray[np.float64]:
 
 
 def sharpness(scores: Scores, held: Examples) -> float:
-    """The factor that calibrates logits: one over their temperature. A prior keeps it finite where none is wrong."""
+    """The factor that calibrates logits: one over their temperature.
+
+    A few hundred rows hold only a few mistakes, and a sample that lacks one by luck would make the model too sure. So
+    the labels are smoothed by Laplace's rule of succession, as in Platt scaling: they count one mistake more.
+    """
     if not held.classes:
         return 1.0
+    doubt = 1 / (len(held) + 2)
+    targets = np.where(np.eye(held.classes, dtype=bool)[held.values], 1 - doubt, doubt / (held.classes - 1))
 
     def cost(logarithm: float) -> float:
-        return float(row_losses(scores * np.exp(logarithm), held).sum() + logarithm**2 / 2)
+        cross_entropy = -(targets * log_softmax(scores * np.exp(logarithm), 1)).sum()
+        return float(cross_entropy + logarithm**2 / 2)
 
     return float(np.exp(minimize_scalar(cost, bounds=(-5, 3), method="bounded", options={"xatol": 0.01}).x))
 
