@@ -19,14 +19,6 @@ from paring.table import examples, finetuning, problem
 from paring.table.model import Model
 
 
-@pytest.fixture
-def quick(small, monkeypatch):
-    """The network alone, with one round in two folds."""
-    monkeypatch.setattr(finetuning, "_MOST_ROUNDS", 1)
-    monkeypatch.setattr(examples, "_FOLDS", 2)
-    return small | {"blend": False, "compare": False}
-
-
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("kind", [paring.ScarfClassifier, paring.ScarfRegressor, paring.ScarfEncoder])
 def test_scikit_learns_checks_pass(kind, quick, monkeypatch):
@@ -126,7 +118,7 @@ def test_each_kind_of_column_is_fitted_and_explained(quick):
     numbers = np.arange(60)
     labels = numbers % 2
     columns = {
-        "amount": (labels + numbers / 100, "number from 0 to 1.59"),
+        "amount": (labels + numbers / 100, "number"),
         "colour": (np.array(["red", "blue"])[labels], "category of 2 values"),
         "remark": ([f"{['bad', 'good'][n % 2]} thing {n}" for n in numbers], "text: its 2 commonest words"),
         "day": ([f"{2001 + 20 * (n % 2)}-03-{n // 3 + 1:02}" for n in numbers], "date: trend, weekday, season"),

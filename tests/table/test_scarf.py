@@ -108,7 +108,7 @@ def test_the_papers_preset_fits_129_rows_in_batches_of_128(generator):
 
 def test_folds_keep_duplicates_together_and_every_class_in_training(generator):
     features = np.repeat(generator.normal(size=(41, 2)).astype(np.float32), 2, 0)
-    examples = Examples(features, np.repeat([0, 1, 2, 3], [40, 36, 4, 2]), 4)
+    examples = Examples(features, np.repeat([0, 1, 2, 3], [40, 36, 4, 2]), 4, np.arange(82))
     parts = folds(examples, generator)
     assert sorted(np.concatenate(parts)) == list(range(80))
     for rows in parts:
@@ -120,6 +120,6 @@ def test_the_blend_ignores_noise_and_recovers_the_true_probabilities(generator):
     logits = np.stack([np.zeros(3000), generator.normal(0, 2, 3000)], 1)
     labels = (generator.random(3000) < 1 / (1 + np.exp(-logits[:, 1]))).astype(int)
     scores = np.stack([7 * logits, generator.normal(size=(3000, 2))])
-    _, weights = blend(scores, Examples(np.zeros((3000, 1), np.float32), labels, 2))
+    _, weights = blend(scores, Examples(np.zeros((3000, 1), np.float32), labels, 2, np.arange(3000)))
     np.testing.assert_allclose(weights, [1 / 7, 0], atol=0.03)
     assert weights[0] == pytest.approx(1 / 7, rel=0.08)

@@ -13,7 +13,6 @@ from scipy.special import softmax
 
 import paring
 from paring import InputError
-from paring.table import examples, finetuning
 from paring.table.examples import Examples
 from paring.table.export import write_onnx
 from paring.table.kernel import fit_kernel
@@ -26,10 +25,8 @@ QUICK = ("--pretrain-steps", 3, "--no-blend")
 
 
 @pytest.fixture
-def file(customers, tmp_path, monkeypatch):
+def file(customers, tmp_path, few_rounds):
     """A third of its rows have targets. Fits on it use one round in two folds."""
-    monkeypatch.setattr(finetuning, "_MOST_ROUNDS", 1)
-    monkeypatch.setattr(examples, "_FOLDS", 2)
     rows, outcome, worth = customers(300, 2)
     known = rows.index < 100
     rows.assign(Outcome=outcome.where(known), Worth=worth.where(known)).to_csv(tmp_path / "rows.csv", index=False)
@@ -41,9 +38,10 @@ def test_every_member_gives_the_same_scores_in_plain_onnx_runtime(classes, tmp_p
     generator = np.random.default_rng(0)
     features = generator.normal(size=(400, 4)).round(1).astype(np.float32)  # so that new rows land on thresholds
     amounts = features[:60, 0] * features[:60, 1]
-    known = Examples(features[:60], amounts.argsort().argsort() * classes // 60 if classes else amounts, classes)
+    values = amounts.argsort().argsort() * classes // 60 if classes else amounts
+    known = Examples(features[:60], values, classes, np.arange(60) // 2)
     members = (
-        fit_kernel(known, features, np.arange(4), generator),
+        fit_kernel(known, features, np.arange(400) // 2, np.arange(4), generator),
         fit_linear(known, generator),
         fit_forest(known, generator, final=False),
         fit_boosting(known, generator),
@@ -122,7 +120,7 @@ def test_a_file_that_cant_be_learned_is_refused_in_one_line(command, tmp_path, c
 
 @pytest.mark.parametrize("method", ["quantize", "compress"])
 def test_the_network_is_compressed_into_a_folder_that_takes_raw_rows(method, classifier, table_folder, file, tmp_path):
-    options = {"weight_bits": 8, "effort": "none"} if method == "quantize" else {}
+    options = {"weight_bits": 8, "effort": "none"} if method == "quantize" else {"max_drop": 5}
     result = getattr(paring, method)(table_folder, file, time="2s", **options)
     assert "without its blend" in result.report.source
     served = paring.load(result.save(tmp_path / "small"))

@@ -21,6 +21,8 @@ _MOST_SHOWN_COLUMNS = 30
 File = Annotated[Path, typer.Argument(help="CSV, TSV, JSON, Parquet or Excel, gzipped or not.")]
 Categorical = Annotated[list[str] | None, option("A column whose numbers are categories; may be repeated.")]
 Ignore = Annotated[list[str] | None, option("A column to leave out; may be repeated.")]
+Group = Annotated[str | None, option("A column such as the customer, whose rows belong together; by default found.")]
+NoGroup = Annotated[bool, option("Don't look for rows that belong together.", "--no-group")]
 Preset = Annotated[str, option("default, or paper for SCARF as published.")]
 CorruptionRate = Annotated[float | None, option("The share of a row's columns that pretraining replaces.")]
 Replacement = Annotated[str | None, option("How replacements are drawn: frequency, or uniform over the values.")]
@@ -40,6 +42,8 @@ def fit(
     encoder: Annotated[Path | None, option("A folder from `paring table pretrain`, to start from.")] = None,
     categorical: Categorical = None,
     ignore: Ignore = None,
+    group: Group = None,
+    no_group: NoGroup = False,
     blend: Annotated[bool | None, option("Blend the network with other models.", "--blend/--no-blend")] = None,
     tune: Annotated[bool, option("Search for the settings first, by cross-validation.", "--tune")] = False,
     max_trials: Annotated[int, option("The budget of --tune.")] = TUNING_TRIALS,
@@ -58,8 +62,9 @@ def fit(
     given = dict(locals())
     from paring.pipeline.table import Request, fit_file
 
+    grouping = _grouping(group, no_group)
     request = Request(
-        file, output, Settings.of(given), categorical or (), ignore or (), threads, seed, encoding, no_header
+        file, output, Settings.of(given), categorical or (), ignore or (), threads, seed, encoding, no_header, grouping
     )
     with _writing(output) as progress:
         report = fit_file(request, target, task, unlabeled, encoder, max_trials if tune else None, progress)
@@ -72,6 +77,8 @@ def pretrain(
     output: Output,
     categorical: Categorical = None,
     ignore: Annotated[list[str] | None, option("A column to leave out, as any later target must be.")] = None,
+    group: Group = None,
+    no_group: NoGroup = False,
     preset: Preset = "default",
     corruption_rate: CorruptionRate = None,
     replacement: Replacement = None,
@@ -87,8 +94,9 @@ def pretrain(
     given = dict(locals())
     from paring.pipeline.table import Request, pretrain_file
 
+    grouping = _grouping(group, no_group)
     request = Request(
-        file, output, Settings.of(given), categorical or (), ignore or (), threads, seed, encoding, no_header
+        file, output, Settings.of(given), categorical or (), ignore or (), threads, seed, encoding, no_header, grouping
     )
     with _writing(output) as progress:
         report = pretrain_file(request, progress)
@@ -115,6 +123,12 @@ def embed(
             f"{folder} is no table encoder. Make one with `paring table pretrain`, or use `paring predict`."
         )
     write_csv(predictor.results(data, None, keep_column, FileOptions(encoding, no_header)))
+
+
+def _grouping(group: str | None, no_group: bool) -> str | bool | None:
+    if group and no_group:
+        raise InputError(f"--group {group} and --no-group contradict each other. Give one.")
+    return False if no_group else group
 
 
 @contextmanager

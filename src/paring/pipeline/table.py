@@ -35,17 +35,19 @@ class Request:
     seed: int
     encoding: str | None = None
     no_header: bool = False
+    group: str | bool | None = None  # None looks for a column, and False doesn't
 
     def __post_init__(self) -> None:
         Options(threads=self.threads, seed=self.seed)
 
     def table(self, file: Path, target: str | None = None) -> Table:
-        options = FileOptions(self.encoding, self.no_header).expecting(target, self.categorical, self.ignore)
+        group = self.group if isinstance(self.group, str) else None
+        options = FileOptions(self.encoding, self.no_header).expecting(target, group, self.categorical, self.ignore)
         return Table.of(file, options=options)
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.categorical, self.ignore, self.settings.by_rank)
+        return Reading(self.categorical, self.ignore, self.settings.by_rank, group=self.group)
 
 
 def pretrain_file(request: Request, progress: Progress) -> TableReport:
@@ -66,7 +68,6 @@ def fit_file(
     table, encoder, reading = request.table(request.file, target), None, request.reading
     targets = read_targets(table, target, task)
     first = next(table.chunks())
-    preview(table.origin, first, {"the target": [columns.require(first, target, "--target", table.origin)]})
     if encoder_folder:
         from paring.table.folder import read_encoder
 
@@ -79,6 +80,7 @@ def fit_file(
             raise InputError(f"The encoder reads the target {target!r}. Pretrain it again with --ignore {target}.")
         reading = replace(reading, inputs=encoder.inputs)
     problem = read_problem(table, targets, request.table(unlabelled) if unlabelled else None, reading, request.seed)
+    preview(table.origin, first, {"the target": [columns.require(first, target, "--target", table.origin)]})
     return _finish(request, problem, encoder, trials, progress)
 
 

@@ -36,6 +36,9 @@ class Validation:
     folds: int
     scores: list[Score]
     gains: list[Gain]
+    groups: int | None = None  # among the rows, if any of them belong together
+    interval: tuple[float, float] | None = None  # 90%, of the model's error
+    guess: float | None = None  # the error of always giving the commonest class, or the mean
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +71,20 @@ def headline(report: TableReport) -> str:
     return f"{f'An RMSE of {error:.4g}' if report.task == 'regression' else f'{error:.1f}% errors'}, {basis}."
 
 
+def _uncertainty(validation: Validation) -> list[str]:
+    if validation.interval is None or validation.guess is None:
+        return []
+    is_amount = validation.scores[0].log_loss is None
+    form = "{:.4g}" if is_amount else "{:.1f}%"
+    low, high, guess = map(form.format, (*validation.interval, validation.guess))
+    is_better = validation.interval[1] < validation.guess
+    doubt = "" if is_better else ", so these labels don't show that the model does better"
+    usual = "the mean" if is_amount else "the commonest class"
+    return [f"The error's 90% interval is {low} to {high}. Always guessing {usual} gives {guess}{doubt}."]
+
+
 def gains(validation: Validation) -> list[str]:
-    said = []
+    said = _uncertainty(validation)
     errors = {score.name: score.error for score in validation.scores}
     for gain in validation.gains:
         if not errors[gain.over]:
@@ -101,8 +116,9 @@ def score_lines(validation: Validation) -> list[list[str]]:
 
 
 def evidence(validation: Validation) -> str:
+    together = f"each of their {validation.groups:,} groups" if validation.groups else "equal rows"
     return (
         f"Measured by cross-validation on {validation.rows:,} of your labelled rows, in {validation.folds} "
-        f"fold{'s' * (validation.folds > 1)}. No model saw the labels that it was scored on, and equal rows stayed "
+        f"fold{'s' * (validation.folds > 1)}. No model saw the labels that it was scored on, and {together} stayed "
         "together. The saved model was then fitted on all labels."
     )

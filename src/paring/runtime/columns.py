@@ -30,6 +30,7 @@ class Column:
     levels: list[float] = field(default_factory=list)
     marks_missing: bool = False  # with a feature of its own
     periods: list[float] = field(default_factory=list)  # in days; each gives a sine and a cosine
+    rare_words: int = 0  # how many more words stood for none in training, too seldom to be listed in `values`
 
     @property
     def width(self) -> int:
@@ -38,11 +39,11 @@ class Column:
         return 1 + self.marks_missing + 2 * len(self.periods)
 
     def features(self, column: pd.Series, spelling: cells.Spelling, origin: str) -> NDArray[np.float32]:
-        """(rows, width). A category or a word that wasn't seen in training has no feature."""
+        """(rows, width). A category or a word that isn't among `values` has no feature."""
         if self.kind == "category":
             positions = pd.Index(self.values, dtype=object).get_indexer(pd.Index(cells.names(column), dtype=object))
             if len(column) >= _FEWEST_ROWS_TO_WARN_OF and (positions < 0).all() and column.notna().any():
-                warnings.warn(f"No value of {self.name!r} in {origin} was seen in training.", stacklevel=1)
+                warnings.warn(f"No value of {self.name!r} in {origin} is one that the model knows.", stacklevel=1)
             return (positions[:, None] == np.arange(self.width)).astype(np.float32)
         if self.kind == "text":
             rows = [set(WORD.findall(text)) for text in cells.names(column)]
@@ -58,7 +59,8 @@ class Column:
         values = (cells.days if self.kind == "date" else cells.numbers)(column, spelling)
         if np.isnan(values).any():
             strange = cells.unread(column, values)
-            if len(strange := strange[~strange.isin([*self.values, "inf", "-inf"])]):
+            strange = strange[~strange.isin([*self.values, "inf", "-inf"])]
+            if strange.nunique() > self.rare_words:
                 raise InputError(
                     f"Column {self.name!r} takes {self.kind}s, and row {strange.index[0] + 1} of {origin} has "
                     f"{str(column[strange.index[0]])[:40]!r}. Correct the cell, or leave it empty."

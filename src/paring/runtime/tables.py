@@ -29,6 +29,7 @@ class TableInputs:
     spelling: cells.Spelling
     target: str | None = None
     target_is_number: bool = False
+    group: str | None = None  # the column whose equal values marked rows that belong together
 
     @property
     def width(self) -> int:

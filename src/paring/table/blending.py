@@ -6,6 +6,7 @@ from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_softmax, softmax
 
 from paring.table.examples import Examples, Scores
+from paring.table.sharing import count_groups
 
 _PULL_TO_EQUAL = 0.5  # the precision of the prior on the logarithms of the shares
 _LEAST_SHARE = 0.02  # a model with less isn't worth its place in the file
@@ -28,7 +29,7 @@ def sharpness(scores: Scores, held: Examples) -> float:
     """
     if not held.classes:
         return 1.0
-    doubt = 1 / (len(held) + 2)
+    doubt = 1 / (count_groups(held.groups) + 2)
     targets = np.where(np.eye(held.classes, dtype=bool)[held.values], 1 - doubt, doubt / (held.classes - 1))
 
     def cost(logarithm: float) -> float:

@@ -2,6 +2,7 @@
 
 import numbers
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +16,10 @@ from sklearn.base import (
     ClassNamePrefixFeaturesOutMixin,
     RegressorMixin,
     TransformerMixin,
+    is_classifier,
 )
-from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
@@ -25,16 +28,24 @@ from paring.errors import InputError
 from paring.report.tables import TableReport
 from paring.table.fitting import Fitted, fit
 from paring.table.folder import read_encoder, write_folder
+from paring.table.pipelines import refuse_skipped_steps
 from paring.table.problem import Reading, read_problem
 from paring.table.settings import Settings
 from paring.table.targets import Targets
+from paring.table.unlabelled import minus_one_is_unlabelled, minus_ones
 from paring.train.devices import working
 
 Array = NDArray[Any]
 
+_MINUS_ONE = ("auto", "label", "unlabeled")
+
 
 class _Scarf(BaseEstimator):  # type: ignore[misc]
-    """A setting of None is the preset's; `paring.table.settings.Settings` describes each."""
+    """A setting of None is the preset's; `paring.table.settings.Settings` describes each.
+
+    `group` is the column whose equal values mark rows that belong together. None looks for one, and False doesn't.
+    `fit` takes `groups` instead: a value for each row.
+    """
 
     def __init__(
         self,
@@ -50,6 +61,7 @@ class _Scarf(BaseEstimator):  # type: ignore[misc]
         learning_rate: float | None = None,
         pretrain_steps: int | None = None,
         categorical: Any = None,
+        group: str | int | bool | None = None,
         random_state: Any = None,
     ) -> None:
         self.preset = preset
@@ -63,6 +75,7 @@ class _Scarf(BaseEstimator):  # type: ignore[misc]
         self.learning_rate = learning_rate
         self.pretrain_steps = pretrain_steps
         self.categorical = categorical
+        self.group = group
         self.random_state = random_state
 
     @property
@@ -81,13 +94,16 @@ class _Scarf(BaseEstimator):  # type: ignore[misc]
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
-    def _fit(self, X: Any, targets: Targets | None, unlabelled: Any, encoder: Fitted | None) -> Self:
+    def _fit(self, X: Any, targets: Targets | None, unlabelled: Any, groups: Any, encoder: Fitted | None) -> Self:
         settings, table = Settings.of(self.get_params(deep=False)), self._table(X, "X")
         extra = None if unlabelled is None or _is_empty(unlabelled) else self._table(unlabelled, "X_unlabeled")
+        if extra:
+            refuse_skipped_steps(self)
         state = self.random_state
         seed = int(state) if isinstance(state, numbers.Integral) else int(check_random_state(state).randint(2**31))
         categorical = () if self.categorical is None else self.categorical
-        reading = Reading(categorical, by_rank=settings.by_rank, inputs=encoder.inputs if encoder else None)
+        inputs = encoder.inputs if encoder else None
+        reading = Reading(categorical, by_rank=settings.by_rank, inputs=inputs, group=self.group, groups=groups)
         with working(None):
             self.fitted_ = fit(read_problem(table, targets, extra, reading, seed), settings, encoder, seed)
         self._describe_columns(next(table.chunks()).columns.tolist(), table.named)
@@ -119,8 +135,8 @@ class _Scarf(BaseEstimator):  # type: ignore[misc]
 class ScarfEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Scarf):  # type: ignore[misc]
     """Pretrains on rows without labels, and turns rows into vectors."""
 
-    def fit(self, X: Any, y: Any = None, X_unlabeled: Any = None) -> Self:
-        return self._fit(X, None, X_unlabeled, None)
+    def fit(self, X: Any, y: Any = None, X_unlabeled: Any = None, groups: Any = None) -> Self:
+        return self._fit(X, None, X_unlabeled, groups, None)
 
     def transform(self, X: Any) -> Array:
         return self._outputs(X)
@@ -143,6 +159,7 @@ class _Supervised(_Scarf):
     """`encoder` is a fitted `ScarfEncoder` or its folder, to start from instead of pretraining. It isn't changed.
 
     `compare` also cross-validates the network from scratch, for `report_`. It has no effect on the model.
+    `minus_one` says whether a target of -1 is a "label" or marks a row as "unlabeled"; "auto" tells from the targets.
     """
 
     def __init__(
@@ -162,6 +179,8 @@ class _Supervised(_Scarf):
         learning_rate: float | None = None,
         pretrain_steps: int | None = None,
         categorical: Any = None,
+        group: str | int | bool | None = None,
+        minus_one: str = "auto",
         random_state: Any = None,
     ) -> None:
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
@@ -172,17 +191,45 @@ class _Supervised(_Scarf):
         twin.encoder = self.encoder
         return twin
 
-    def fit(self, X: Any, y: Any, X_unlabeled: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, X_unlabeled: Any = None, groups: Any = None) -> Self:
         """Rows whose `y` is missing are unlabelled, as are those of `X_unlabeled`."""
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         name = getattr(y, "name", None)
-        mixed = isinstance(y, list | tuple) or isinstance(getattr(y, "dtype", None), pd.api.extensions.ExtensionDtype)
-        values = column_or_1d(np.asarray(y, object if mixed else None), warn=True)
-        present = ~pd.isna(values)
-        given = pd.Series(values[present]).infer_objects().to_numpy() if values.dtype == object else values[present]
+        values = _target_values(y)
+        self.unlabeled_minus_one_ = self._reads_minus_one_as_unlabelled(values)
+        present, given = self._labelled(values)
         targets = self._targets(given, present, name if isinstance(name, str) and name else None)
-        return self._fit(X, targets, X_unlabeled, self._encoder())
+        if self.unlabeled_minus_one_:
+            targets = replace(targets, notes=["Rows whose target is -1 count as unlabelled."])
+        return self._fit(X, targets, X_unlabeled, groups, self._encoder())
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy or R squared, on the rows that have a label."""
+        predictions = self.predict(X)
+        check_consistent_length(predictions, y, sample_weight)
+        present, given = self._labelled(_target_values(y))
+        if not present.any():
+            raise InputError("Scoring needs labelled rows, and these have none. Shuffle the rows before splitting.")
+        weights = None if sample_weight is None else np.asarray(sample_weight)[present]
+        metric = accuracy_score if is_classifier(self) else r2_score
+        return float(metric(given, predictions[present], sample_weight=weights))
+
+    def _reads_minus_one_as_unlabelled(self, values: Array) -> bool:
+        if self.minus_one not in _MINUS_ONE:
+            raise InputError(f"minus_one must be one of {', '.join(_MINUS_ONE)}; got {self.minus_one!r}.")
+        if self.minus_one != "auto":
+            return bool(self.minus_one == "unlabeled")
+        fix = "Give minus_one='unlabeled' or minus_one='label'."
+        return minus_one_is_unlabelled(values, classes=is_classifier(self), fix=fix)
+
+    def _labelled(self, values: Array) -> tuple[NDArray[np.bool_], Array]:
+        """Which rows have a label, and those labels."""
+        present = ~pd.isna(values)
+        if self.unlabeled_minus_one_:
+            present &= ~minus_ones(values)
+        given = values[present]
+        return present, pd.Series(given).infer_objects().to_numpy() if given.dtype == object else given
 
     def _targets(self, given: Array, present: NDArray[np.bool_], name: str | None) -> Targets:
         raise NotImplementedError
@@ -196,6 +243,8 @@ class _Supervised(_Scarf):
 
 class ScarfClassifier(ClassifierMixin, _Supervised):  # type: ignore[misc]
     """Pretrains on all rows, fine-tunes on the labelled ones, and blends the network with other models."""
+
+    score = _Supervised.score
 
     def predict(self, X: Any) -> Array:
         numbers = self._outputs(X).argmax(1)
@@ -216,6 +265,8 @@ class ScarfClassifier(ClassifierMixin, _Supervised):  # type: ignore[misc]
 class ScarfRegressor(RegressorMixin, _Supervised):  # type: ignore[misc]
     """As `ScarfClassifier`, for a number."""
 
+    score = _Supervised.score
+
     def predict(self, X: Any) -> Array:
         return self._outputs(X).ravel()
 
@@ -225,6 +276,11 @@ class ScarfRegressor(RegressorMixin, _Supervised):  # type: ignore[misc]
         except (TypeError, ValueError) as error:
             raise InputError(f"A regressor's targets must be numbers: {error}. Or use ScarfClassifier.") from error
         return Targets(present, values, (), name)
+
+
+def _target_values(y: Any) -> Array:
+    mixed = isinstance(y, list | tuple) or isinstance(getattr(y, "dtype", None), pd.api.extensions.ExtensionDtype)
+    return column_or_1d(np.asarray(y, object if mixed else None), warn=True)
 
 
 def _is_empty(rows: Any) -> bool:

@@ -1,7 +1,7 @@
 """A table model as one ONNX graph: the network, the models beside it and their weighted sum."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,7 @@ from paring.source.table import TableNetwork
 from paring.table.kernel import Kernel
 from paring.table.members import VOTE_FLOOR, Boosting, Forest, Linear
 from paring.table.model import Member, Model
-
-
-@dataclass(frozen=True)
-class _Tree:
-    """An entry for each node. A row goes left where its feature is at most the threshold."""
-
-    is_leaf: NDArray[np.bool_]
-    feature: NDArray[Any]
-    threshold: NDArray[np.float64]
-    left: NDArray[Any]
-    right: NDArray[Any]
-    values: NDArray[np.float64]  # (nodes, outputs)
+from paring.table.trees import Tree, boosted_tree, feature_thresholds, forest_tree, reachable
 
 
 def write_onnx(model: Model, output_name: str, path: Path) -> Path:
@@ -81,25 +70,21 @@ def _kernel(build: Builder, kernel: Kernel, features: ir.Value) -> ir.Value:
     return build.op("Gemm", closeness, _floats(kernel.weights), straight)
 
 
-def _forest_trees(forest: Forest) -> Iterator[_Tree]:
-    for tree in (estimator.tree_ for estimator in forest.model.estimators_):
-        values = tree.value[:, 0] / len(forest.model.estimators_)
-        yield _Tree(
-            tree.children_left < 0, tree.feature, tree.threshold, tree.children_left, tree.children_right, values
-        )
+def _forest_trees(forest: Forest) -> Iterator[Tree]:
+    for estimator in forest.model.estimators_:
+        tree = reachable(forest_tree(estimator.tree_))
+        yield replace(tree, values=tree.values / len(forest.model.estimators_))
 
 
-def _boosted_trees(boosting: Boosting) -> Iterator[_Tree]:
+def _boosted_trees(boosting: Boosting) -> Iterator[Tree]:
     """scikit-learn has no public way to these. Two classes have one tree a round, for the second."""
     for predictors in boosting.model._predictors:
         for output, predictor in zip(np.eye(boosting.classes or 1)[-len(predictors) :], predictors, strict=True):
-            nodes = predictor.nodes
-            fields = (nodes[name] for name in ("feature_idx", "num_threshold", "left", "right"))
-            feature, threshold, left, right = fields
-            yield _Tree(nodes["is_leaf"] > 0, feature, threshold, left, right, nodes["value"][:, None] * output)
+            tree = reachable(boosted_tree(predictor.nodes))
+            yield replace(tree, values=tree.values * output)
 
 
-def _trees(build: Builder, trees: list[_Tree], features: ir.Value) -> ir.Value:
+def _trees(build: Builder, trees: list[Tree], features: ir.Value) -> ir.Value:
     """The sum of the trees' leaves."""
     leaf = np.concatenate([tree.is_leaf for tree in trees])
     owner = np.repeat(np.arange(len(trees)), [len(tree.is_leaf) for tree in trees])
@@ -108,10 +93,7 @@ def _trees(build: Builder, trees: list[_Tree], features: ir.Value) -> ir.Value:
     def of_branches(field: str) -> NDArray[Any]:
         return np.where(leaf, 0, np.concatenate([getattr(tree, field) for tree in trees]))
 
-    # Rounded down, a threshold splits float32 features exactly as it did in double precision.
-    exact = of_branches("threshold")
-    thresholds = exact.astype(np.float32)
-    thresholds = np.where(thresholds > exact, np.nextafter(thresholds, np.float32(-np.inf)), thresholds)
+    thresholds = np.where(leaf, 0.0, np.concatenate([feature_thresholds(tree) for tree in trees]))
     values = np.concatenate([tree.values[tree.is_leaf] for tree in trees])
     stored = values != 0
     stored[~stored.any(1), 0] = True  # every leaf needs an entry

@@ -12,7 +12,7 @@ from torch.nn import functional
 from paring.source.table import TableNetwork
 from paring.table.blending import calibrated_loss
 from paring.table.corruption import RowNumbers
-from paring.table.examples import Examples, Scores
+from paring.table.examples import Examples, Scores, held_out_groups
 from paring.table.model import network_outputs
 from paring.table.schedule import HELD_OUT_SHARE, batches, train_for, with_patience
 from paring.table.settings import Settings
@@ -83,8 +83,8 @@ class FineTuner:
             return error + settings.sparsity / max(rows, _FEW_LABELS) * network.scale.abs().sum()
 
         if settings.patience:
-            held = self.generator.permutation(rows)[: max(1, int(HELD_OUT_SHARE * rows))]
-            training, validation = examples.without(held) if rows > 1 else examples, examples.take(held)
+            held = np.flatnonzero(held_out_groups(examples.groups, HELD_OUT_SHARE, self.generator))
+            training, validation = examples.without(held) if len(held) < rows else examples, examples.take(held)
             stream = with_patience(
                 network,
                 lessons(training, settings.batch_size),

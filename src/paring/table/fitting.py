@@ -23,6 +23,7 @@ from paring.table.model import Member, Model
 from paring.table.pretraining import pretrain, untrained
 from paring.table.problem import Problem
 from paring.table.settings import Settings
+from paring.table.sharing import FEWEST_GROUPS, count_groups
 from paring.table.validation import validate
 from paring.train.loop import Progress
 
@@ -35,6 +36,7 @@ class Fitted:
     model: Model
     classes: tuple[str, ...]
     report: TableReport
+    is_personal: bool = False  # whether it holds values of too few people to be saved
 
 
 def fit(
@@ -61,7 +63,7 @@ def fit(
         notes=problem.notes,
         seconds=time.monotonic() - start,
     )
-    return Fitted(problem.inputs, model, targets.classes if targets else (), report)
+    return Fitted(problem.inputs, model, targets.classes if targets else (), report, problem.is_personal)
 
 
 def network_loss(problem: Problem, settings: Settings, encoder: Fitted | None, seed: int) -> float:
@@ -90,7 +92,7 @@ def _encoder(problem: Problem, settings: Settings, given: Fitted | None, seed: i
         if settings.pretrain_steps == 0:
             return untrained(problem.inputs.width, settings), None
         marginals = Marginals(problem.pool, problem.inputs.owners(), settings.replacement, settings.threshold)
-        network, steps = pretrain(marginals, settings, generator)
+        network, steps = pretrain(marginals, settings, generator, problem.groups)
     columns = len(problem.inputs.columns)
     return network, (
         f"The encoder was pretrained on {len(problem.pool):,} rows for {steps:,} steps, with "
@@ -111,13 +113,16 @@ class _Learner:
         assert problem.targets is not None
         self._settings, self._encoder, self._pretrained = settings, encoder, pretrained
         self._seed, self._progress = seed, progress
-        self._examples = Examples(problem.labelled, problem.targets.values, len(problem.targets.classes))
+        groups = problem.groups[: len(problem.labelled)]
+        self._examples = Examples(problem.labelled, problem.targets.values, len(problem.targets.classes), groups)
         with _seeded(seed, "folds") as generator:
             self.folds: list[RowNumbers] = folds(self._examples, generator)
         self.held = self._examples.take(np.concatenate([np.empty(0, np.intp), *self.folds]))
         owners = problem.inputs.owners()
         self._makers: dict[str, _Maker] = {
-            "Gaussian process": lambda part, generator, _: fit_kernel(part, problem.pool, owners, generator),
+            "Gaussian process": lambda part, generator, _: fit_kernel(
+                part, problem.pool, problem.groups, owners, generator
+            ),
             "Linear model": lambda part, generator, _: fit_linear(part, generator),
             "Random trees": fit_forest,
             BOOSTING: lambda part, generator, _: fit_boosting(part, generator),
@@ -125,7 +130,8 @@ class _Learner:
 
     def learn(self) -> tuple[Model, Validation | None, list[str]]:
         name = NETWORK if self._pretrained else SCRATCH
-        names = [name, *(self._makers if self._settings.blend else ())]
+        blended = self._settings.blend and count_groups(self._examples.groups) >= FEWEST_GROUPS
+        names = [name, *(self._makers if blended else ())]
         rounds, validation, own = None, None, 1.0
         weights = np.full(len(names), 1 / len(names))
         if self.folds:

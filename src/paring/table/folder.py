@@ -22,6 +22,7 @@ from paring.source.table import NETWORK_FILE, read_network
 from paring.table.export import write_onnx
 from paring.table.fitting import Fitted
 from paring.table.model import Model
+from paring.table.sharing import FEWEST_GROUPS
 from paring.tasks import task_named
 
 _TIMING_SECONDS = 0.2
@@ -30,6 +31,11 @@ _TIMED_ROWS = 512
 
 def write_folder(fitted: Fitted, destination: Path) -> TableReport:
     """Returns the report, with the size and speed of the file."""
+    if fitted.is_personal:
+        raise InputError(
+            f"A saved model holds nothing that fewer than {FEWEST_GROUPS} people share, and this one rests on fewer "
+            "rows or labels than that. Fit it on more."
+        )
     model, task = fitted.model, fitted.report.task
     with tempfile.TemporaryDirectory(prefix="paring-") as scratch:
         folder = Path(scratch) / "output"

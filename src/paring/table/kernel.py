@@ -9,6 +9,7 @@ from torch import Tensor
 
 from paring.runtime.tables import Features
 from paring.table.examples import Examples, Scores
+from paring.table.sharing import FEWEST_GROUPS, Groups
 
 _STEPS, _RATE = 22, 0.17
 _PRIOR = 1.5  # the precision of the logarithms of the columns' scales
@@ -18,7 +19,7 @@ _ROWS_FOR_SCALES = 300
 _MOST_CENTRES = 800
 _MOST_ROWS = 20_000
 _ROWS_AT_ONCE = 2048
-_NEIGHBOURS = 4
+_CENTRE_STEP = 1 / 8  # centres share rows, and exact ones would be equations that give those rows back
 _LOGITS_IN_A_CLASS = 5.0  # it regresses on one-hot classes, and this makes roughly logits of that
 
 
@@ -44,7 +45,9 @@ class Kernel:
         return torch.cat([matern(x, self.centres) @ self.weights + x @ self.slopes + self.bias for x in parts]).numpy()
 
 
-def fit_kernel(examples: Examples, pool: Features, owners: NDArray[np.intp], generator: np.random.Generator) -> Kernel:
+def fit_kernel(
+    examples: Examples, pool: Features, pool_groups: Groups, owners: NDArray[np.intp], generator: np.random.Generator
+) -> Kernel:
     """The posterior mean in the span of some centres, each the mean of a few rows of `pool`: so no row is stored."""
     examples = examples.sample(_MOST_ROWS, generator)
     targets = torch.tensor(
@@ -57,9 +60,12 @@ def fit_kernel(examples: Examples, pool: Features, owners: NDArray[np.intp], gen
     few = order[:_ROWS_FOR_SCALES]
     scale, (curved, straight, noise) = _likeliest(features[few], targets[few].float(), torch.from_numpy(owners))
 
-    seeds = features[order[:_MOST_CENTRES]] * scale
-    others = torch.from_numpy(pool[generator.permutation(len(pool))[: 5 * _MOST_CENTRES]]) * scale
-    centres = others[torch.cdist(seeds, others).topk(min(_NEIGHBOURS, len(others)), largest=False).indices].mean(1)
+    drawn = generator.permutation(len(pool))[: 5 * _MOST_CENTRES]
+    # A few large groups could fill the whole draw.
+    drawn = np.union1d(drawn, np.unique(pool_groups, return_index=True)[1][:FEWEST_GROUPS])
+    others, groups = torch.from_numpy(pool[drawn]), torch.from_numpy(pool_groups[drawn])
+    nearest = _nearest_of_different_groups(features[order[:_MOST_CENTRES]] * scale, others * scale, groups)
+    centres = (others[nearest].mean(1) / _CENTRE_STEP).round() * _CENTRE_STEP * scale
     scale, centres = scale.double(), centres.double()
 
     own = matern(centres, centres) + _JITTER * torch.eye(len(centres))
@@ -72,6 +78,15 @@ def fit_kernel(examples: Examples, pool: Features, owners: NDArray[np.intp], gen
     gain = _LOGITS_IN_A_CLASS if examples.classes else 1.0
     weights, slopes = (torch.linalg.solve(gram, moments) * spread * gain).tensor_split([len(centres)])
     return Kernel(scale, centres, weights, slopes, mean * gain)
+
+
+def _nearest_of_different_groups(seeds: Tensor, others: Tensor, groups: Tensor) -> Tensor:
+    """(seeds, `FEWEST_GROUPS`): for each seed, the nearest of the `others` in each of the nearest groups."""
+    distances, nearest = torch.cdist(seeds, others), []
+    for _ in range(FEWEST_GROUPS):
+        nearest.append(distances.argmin(1))
+        distances.masked_fill_(groups == groups[nearest[-1], None], torch.inf)
+    return torch.stack(nearest, 1)
 
 
 def _likeliest(features: Tensor, targets: Tensor, owners: Tensor) -> tuple[Tensor, list[float]]:

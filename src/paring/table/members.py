@@ -1,15 +1,20 @@
 """The scikit-learn models that the network is blended with. Each is sized by the number of labels."""
 
+import copy
+import itertools
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from sklearn import ensemble, linear_model
 from sklearn.exceptions import ConvergenceWarning
 
 from paring.runtime.tables import Features
 from paring.table.examples import Examples, Scores
+from paring.table.sharing import FEWEST_GROUPS, count_groups
+from paring.table.trees import boosted_tree, forest_tree, grid_cells, prune
 
 VOTE_FLOOR = 0.02  # added to a forest's share of votes, so that its logarithm is finite
 _MOST_ROWS = 20_000
@@ -33,8 +38,8 @@ class Forest:
 
     def scores(self, features: Features) -> Scores:
         if self.classes:
-            return np.log(self.model.predict_proba(features) + VOTE_FLOOR)
-        return self.model.predict(features)[:, None]
+            return np.log(self.model.predict_proba(grid_cells(features)) + VOTE_FLOOR)
+        return self.model.predict(grid_cells(features))[:, None]
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,8 @@ class Boosting:
 
     def scores(self, features: Features) -> Scores:
         if not self.classes:
-            return self.model.predict(features)[:, None]
-        logits = self.model.decision_function(features)
+            return self.model.predict(grid_cells(features))[:, None]
+        logits = self.model.decision_function(grid_cells(features))
         return np.stack([np.zeros_like(logits), logits], 1) if logits.ndim == 1 else logits
 
 
@@ -70,9 +75,16 @@ def fit_forest(examples: Examples, generator: np.random.Generator, final: bool) 
         (150 if len(examples) <= 2000 else 75) // (1 if final else 3),
         max_features=max(0.25 if examples.classes else 0.5, examples.features.shape[1] ** -0.5),
         max_leaf_nodes=_MOST_LEAVES,
+        min_samples_leaf=FEWEST_GROUPS,
         random_state=generator.integers(2**31),
     )
-    return Forest(model.fit(examples.features, examples.values), examples.classes)
+    cells = grid_cells(examples.features)
+    model.fit(cells, examples.values)
+    for fitted in (estimator.tree_ for estimator in model.estimators_) if examples.is_grouped else ():
+        tree = forest_tree(fitted)
+        prune(tree, fitted.apply(cells), examples.groups)
+        tree.left[tree.is_leaf] = tree.right[tree.is_leaf] = -1
+    return Forest(model, examples.classes)
 
 
 def fit_boosting(examples: Examples, generator: np.random.Generator) -> Boosting:
@@ -80,17 +92,30 @@ def fit_boosting(examples: Examples, generator: np.random.Generator) -> Boosting
     examples = examples.sample(_MOST_BOOSTED_CELLS // features, generator)
     growth = max(1, len(examples) / 200) ** 0.25
     rounds = int(np.clip(200 * growth / max(examples.classes, 1), 20, 80 * growth))
+    # Pruning is blind to the rounds that follow, so a leaf starts with about enough rows for its groups.
+    rows_in_group = min(len(examples) / count_groups(examples.groups), 4)
     kind = ensemble.HistGradientBoostingClassifier if examples.classes else ensemble.HistGradientBoostingRegressor
     model = kind(
         max_iter=rounds,
         learning_rate=min(0.3, 6 * growth / rounds),
         max_depth=round(4 * growth),
         max_leaf_nodes=round(14 * growth),
-        min_samples_leaf=min(round(4 * growth), max(1, len(examples) // 10)),
+        min_samples_leaf=round(max(4 * growth, FEWEST_GROUPS * rows_in_group)),
         l2_regularization=1.0,
         max_features=min(1.0, max(0.3, 3 / features)),
         max_bins=63 if len(examples) < 1000 else 255,
         early_stopping=False,
         random_state=generator.integers(2**31),
     )
-    return Boosting(model.fit(examples.features, examples.values), examples.classes)
+    cells = grid_cells(examples.features).astype(np.float64)
+    model.fit(cells, examples.values)
+    for predictor in itertools.chain(*model._predictors) if examples.is_grouped else ():
+        prune(boosted_tree(predictor.nodes), _boosted_leaves(model, predictor, cells), examples.groups)
+    return Boosting(model, examples.classes)
+
+
+def _boosted_leaves(model: Any, predictor: Any, cells: NDArray[np.float64]) -> NDArray[np.intp]:
+    """Each row's leaf. scikit-learn has no way to ask, so a copy of the tree predicts its nodes' numbers."""
+    numbering = copy.deepcopy(predictor)
+    numbering.nodes["value"] = np.arange(len(numbering.nodes))
+    return numbering.predict(cells, *model._bin_mapper.make_known_categories_bitsets(), 1).astype(np.intp)

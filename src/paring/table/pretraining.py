@@ -12,8 +12,10 @@ from torch.nn import functional
 from paring.runtime.tables import Features
 from paring.source.table import Shape, TableNetwork
 from paring.table.corruption import Marginals
+from paring.table.examples import held_out_groups
 from paring.table.schedule import HELD_OUT_SHARE, batches, train_for, with_patience
 from paring.table.settings import Settings
+from paring.table.sharing import Groups
 
 _MOST_STEPS = 600
 _MOST_EPOCHS = 1000
@@ -36,7 +38,9 @@ def untrained(features: int, settings: Settings) -> TableNetwork:
     return TableNetwork(Shape(features, [settings.width] * settings.depth, []))
 
 
-def pretrain(marginals: Marginals, settings: Settings, generator: np.random.Generator) -> tuple[TableNetwork, int]:
+def pretrain(
+    marginals: Marginals, settings: Settings, generator: np.random.Generator, groups: Groups | None = None
+) -> tuple[TableNetwork, int]:
     """The encoder without its embedding head, and the steps that it was trained for."""
     pool, size = marginals.pool, settings.embedding_size
     restored = pool.shape[1] if settings.reconstruction else 0
@@ -58,9 +62,10 @@ def pretrain(marginals: Marginals, settings: Settings, generator: np.random.Gene
 
     steps: float | None = settings.pretrain_steps
     lessons = pairs(pool)
-    if steps is None and settings.patience and (held := int(HELD_OUT_SHARE * len(pool))) > 1:
-        validation, training = np.split(pool[generator.permutation(len(pool))], [held])
-        count = min(_VALIDATION_PASSES * max(1, held // settings.batch_size), _MOST_VALIDATION_BATCHES)
+    if steps is None and settings.patience and HELD_OUT_SHARE * len(pool) >= 2:
+        held = held_out_groups(np.arange(len(pool)) if groups is None else groups, HELD_OUT_SHARE, generator)
+        validation, training = pool[held], pool[~held]
+        count = min(_VALIDATION_PASSES * max(1, len(validation) // settings.batch_size), _MOST_VALIDATION_BATCHES)
         fixed = list(islice(pairs(validation), count))
 
         @torch.no_grad()

@@ -11,7 +11,11 @@ from paring.data import columns
 from paring.data.tables import Table, sample_rows
 from paring.errors import InputError
 from paring.runtime.tables import Features, TableInputs
+from paring.table.corruption import row_keys
+from paring.table.groups import GroupColumn, find_group_column, groups_of_copies, names_people
+from paring.table.membership import Membership, by_column, by_values
 from paring.table.schema import describe
+from paring.table.sharing import FEWEST_GROUPS, Groups, count_groups, group_counts, renumbered
 from paring.table.targets import Targets, sample_labelled
 
 _MOST_DESCRIBED_CELLS = 1_000_000
@@ -19,6 +23,7 @@ _FEWEST_DESCRIBED_ROWS = 5000
 # Each holds for the labelled rows, and again for the others.
 _MOST_ROWS = 200_000
 _MOST_FEATURES = 100_000_000  # 400 MB
+_ROW_NUMBER = -1  # the label of a column of the sample; the table's own have names
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Reading:
     ignore: Sequence[str | int] = ()
     by_rank: bool = True
     inputs: TableInputs | None = None
+    group: str | int | bool | None = None  # None looks for a column, and False doesn't
+    groups: Any = None  # or a value for each row
 
 
 @dataclass(frozen=True)
@@ -37,8 +44,10 @@ class Problem:
     inputs: TableInputs
     columns: dict[str, str]  # what is done with each
     pool: Features  # the labelled rows come first
+    groups: Groups  # of the pool's rows
     targets: Targets | None
     notes: list[str] = field(default_factory=list)
+    is_personal: bool = False  # whether its scales rest on too few people to be saved
 
     @property
     def labelled(self) -> Features:
@@ -58,37 +67,87 @@ def read_problem(table: Table, targets: Targets | None, extra: Table | None, rea
     if not kept:
         raise InputError(f"{table.origin} has no column left to learn from.")
     order = [name for name in first.columns if name != (targets and targets.column)]
-    sizes = [0] * len(tables)
-
-    def chunks() -> Iterator[pd.DataFrame]:
-        for number, part in enumerate(tables):
-            for chunk in part.chunks():
-                sizes[number] += len(chunk)
-                yield part.select(chunk, kept, order) if number else chunk[kept]
-
-    sample = sample_rows(chunks(), max(_FEWEST_DESCRIBED_ROWS, _MOST_DESCRIBED_CELLS // len(kept)))
+    sample, sizes = _sample(tables, kept, order)
     if len(sample) < 2:
         raise InputError(f"Learning needs at least 2 rows; {table.origin} has 1 sample.")
+    if targets and len(targets.present) != sizes[0]:
+        raise InputError(f"Each row needs a target, or a missing one; got {len(targets.present)} for {sizes[0]} rows.")
+    column = _group_column(first, sample[sample.index < sizes[0]], targets, reading, sizes[0], table.origin)
+    membership = by_column(column, tables, order) if column else None
+    if reading.groups is not None:
+        membership = by_values(reading.groups, sizes)
+    groups = membership.groups[sample.index] if membership else groups_of_copies(sample[kept])
     if reading.inputs:
         inputs, said = reading.inputs, {it.name: f"{it.kind}, as in the encoder" for it in reading.inputs.columns}
         inputs = replace(inputs, order=order) if table.named and inputs.named else inputs
     else:
         categorical = _named(first, reading.categorical, "--categorical", table.origin)
         categorical += [name for name in kept if isinstance(first[name].dtype, pd.CategoricalDtype)]
-        inputs, said = describe(sample, categorical, by_rank=reading.by_rank, origin=table.origin)
-        inputs, said = replace(inputs, order=order), {name: said.get(name, "left out: as asked") for name in order}
+        said = dict.fromkeys(order, "left out: as asked")
+        if membership:
+            said |= (identifiers := _identifiers(sample[kept], column))
+            kept = [name for name in kept if name not in identifiers]
+        if not kept:
+            raise InputError(f"{table.origin} has no column to learn from but those that name its groups.")
+        described = sample[kept].reset_index(drop=True)
+        inputs, found = describe(described, groups, categorical, by_rank=reading.by_rank, origin=table.origin)
+        inputs, said = replace(inputs, order=order), said | found
     if targets:
-        if len(targets.present) != sizes[0]:
-            raise InputError(
-                f"Each row needs a target, or a missing one; got {len(targets.present)} for {sizes[0]} rows."
-            )
         inputs = replace(inputs, target=targets.column or targets.name, target_is_number=not targets.classes)
-    return _encode(Problem(table.origin, inputs, said, np.empty((0, 0), np.float32), targets), tables, sizes, seed)
+    inputs = replace(inputs, group=column.name if column else None)
+    is_personal = not reading.inputs and count_groups(groups) < FEWEST_GROUPS
+    problem = Problem(table.origin, inputs, said, np.empty((0, 0), np.float32), groups, targets, [], is_personal)
+    return _encode(problem, tables, sizes, membership, seed)
 
 
-def _encode(problem: Problem, tables: list[Table], sizes: list[int], seed: int) -> Problem:
+def _sample(tables: list[Table], kept: list[str], order: list[str]) -> tuple[pd.DataFrame, list[int]]:
+    """Random rows under their numbers, and each table's length. Later tables give only their `kept` columns."""
+    sizes = [0] * len(tables)
+
+    def chunks() -> Iterator[pd.DataFrame]:
+        for number, table in enumerate(tables):
+            for chunk in table.chunks():
+                rows = table.select(chunk, kept, order) if number else chunk[order]
+                yield pd.concat(
+                    [rows, pd.Series(rows.index + sum(sizes[:number]), rows.index, name=_ROW_NUMBER)], axis=1
+                )
+                sizes[number] += len(chunk)
+
+    sample = sample_rows(chunks(), max(_FEWEST_DESCRIBED_ROWS, _MOST_DESCRIBED_CELLS // len(order)))
+    return sample.set_index(_ROW_NUMBER), sizes
+
+
+def _group_column(
+    first: pd.DataFrame, sample: pd.DataFrame, targets: Targets | None, reading: Reading, rows: int, origin: str
+) -> GroupColumn | None:
+    """`sample` is of the first table, which has so many `rows`."""
+    if reading.group is not None and not isinstance(reading.group, bool):
+        if reading.groups is not None:
+            raise InputError(f"Groups come from a column or from values; got both {reading.group!r} and groups.")
+        (name,) = _named(first, [reading.group], "--group", origin)
+        if targets and name == targets.column:
+            raise InputError(f"The target {name!r} can't name the groups. Give --group a column such as the customer.")
+        return GroupColumn(name)
+    if reading.group is False or reading.groups is not None or sample.empty:
+        return None
+    labels = np.full(rows, np.nan)
+    if targets:
+        labels[targets.present] = targets.values
+    return find_group_column(sample, labels[sample.index], len(sample) / rows)
+
+
+def _identifiers(sample: pd.DataFrame, group: GroupColumn | None) -> dict[str, str]:
+    """The columns to leave out of a grouped table, and why. A person may be in many groups, as a customer in shops."""
+    found = {name: "left out: it names people" for name in sample.columns if names_people(sample[name])}
+    return found | ({group.name: "left out: it names the groups"} if group and group.is_id else {})
+
+
+def _encode(
+    problem: Problem, tables: list[Table], sizes: list[int], membership: Membership | None, seed: int
+) -> Problem:
     """Fill the pool, with a random sample of the rows if there are too many."""
-    targets, most, notes = problem.targets, min(_MOST_ROWS, _MOST_FEATURES // problem.inputs.width), []
+    targets, most = problem.targets, min(_MOST_ROWS, _MOST_FEATURES // problem.inputs.width)
+    notes = [membership.note] if membership else []
     generator = np.random.default_rng(seed)
     present = np.zeros(sum(sizes), bool)
     present[: sizes[0]] = targets.present if targets else False
@@ -100,13 +159,29 @@ def _encode(problem: Problem, tables: list[Table], sizes: list[int], seed: int) 
     if len(unlabelled) > most:
         notes.append(f"A random {most:,} of the {len(unlabelled):,} unlabelled rows were used.")
         unlabelled = np.sort(generator.choice(unlabelled, most, replace=False))
+    used = np.concatenate([labelled, unlabelled])
     place = np.full(len(present), -1)
-    place[np.concatenate([labelled, unlabelled])] = np.arange(len(labelled) + len(unlabelled))
-    pool = np.empty((len(labelled) + len(unlabelled), problem.inputs.width), np.float32)
+    place[used] = np.arange(len(used))
+    pool = np.empty((len(used), problem.inputs.width), np.float32)
     for table, places in zip(tables, np.split(place, np.cumsum(sizes)[:-1]), strict=True):
         for features, rows, _ in problem.inputs.encode(table, places >= 0):
             pool[places[rows.index]] = features
-    return replace(problem, pool=pool, targets=targets, notes=[*(targets.notes if targets else ()), *notes])
+    if membership:
+        groups = membership.groups[used]
+    else:
+        has_copies = count_groups(problem.groups) < len(problem.groups)
+        groups = renumbered(row_keys(pool)) if has_copies else np.arange(len(pool))
+    # A regressor stores the mean of its labels.
+    few_amounts = targets and not targets.classes and count_groups(groups[: len(labelled)]) < FEWEST_GROUPS
+    notes = [*(targets.notes if targets else ()), *notes]
+    if targets and targets.classes:
+        holders = group_counts(targets.values.tolist(), groups[: len(labelled)]).values()
+        if rare := sum(count < FEWEST_GROUPS for count in holders):
+            notes.append(
+                f"Fewer than {FEWEST_GROUPS} rows or groups have {rare} of the classes. The model still names them all."
+            )
+    is_personal = problem.is_personal or bool(few_amounts)
+    return replace(problem, pool=pool, groups=groups, targets=targets, notes=notes, is_personal=is_personal)
 
 
 def _named(first: pd.DataFrame, asked: Any, option: str, origin: str) -> list[str]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from paring.data import cells, columns
 from paring.data.tables import Table
 from paring.errors import InputError
+from paring.table.unlabelled import minus_one_is_unlabelled
 
 MOST_CLASSES = 200
 TASKS = ("classification", "regression")
@@ -68,6 +69,8 @@ def read_targets(table: Table, name: str, task: str | None) -> Targets:
         values = cells.numbers(typed, spelling)
         words, distinct = cells.unread(typed, values), np.unique(values[~np.isnan(values)])
         amounts = len(distinct) > _MOST_NUMBERED_CLASSES or bool((distinct[np.isfinite(distinct)] % 1).any())
+        if task is None and not len(words):
+            _refuse_minus_one_for_no_label(values, classes=not amounts)
         if task or (amounts and words.nunique() < len(distinct)):
             if len(words):
                 raise InputError(
@@ -82,3 +85,9 @@ def read_targets(table: Table, name: str, task: str | None) -> Targets:
     spellings = Counter(zip(numbers.tolist(), (str(cell).strip() for cell in typed[present].tolist()), strict=True))
     usual = {number: label for (number, label), _ in reversed(spellings.most_common())}
     return Targets(present, numbers, tuple(usual[number] for number in range(len(distinct))), column, column, notes)
+
+
+def _refuse_minus_one_for_no_label(values: NDArray[Any], classes: bool) -> None:
+    fix = "Leave the cells of unlabelled rows empty, or give --task if -1 is a label."
+    if (values == -1).mean() > 0.5 and minus_one_is_unlabelled(values, classes=classes, fix=fix):
+        raise InputError(f"The target is -1 in most rows, as if they had no label. {fix}")
