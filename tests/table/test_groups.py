@@ -6,8 +6,10 @@ import pytest
 
 import paring
 from paring import InputError
+from paring.data.split import split_rows
 from paring.data.tables import Table
 from paring.report.tables import BLEND, BOOSTING, NETWORK
+from paring.runtime.tables import TableEncoder
 from paring.table import problem
 from paring.table.examples import Examples, folds, held_out_groups
 from paring.table.problem import Reading, read_problem
@@ -117,6 +119,16 @@ def test_every_split_keeps_groups_whole_and_every_class_in_training(seed):
     for rows in parts:
         assert not set(groups[rows]) & set(examples.without(rows).groups)
     assert all(set(examples.without(rows).values) == set(range(6)) for rows in parts[:-1])
+
+
+def test_compressing_holds_out_whole_groups(orders):
+    rows = orders(120, 3)
+    rows = rows.assign(churned=rows.churned.where(rows.index % 3 == 1))
+    split = split_rows(TableEncoder(found(rows).inputs).read(rows), None, np.random.default_rng(0))
+    train, validation, test = (set(part.groups) for part in (split.train, split.validation, split.test))
+    assert len(train) + len(validation) + len(test) == len(train | validation | test) == 120
+    assert len(split.test) == len(test) >= 30
+    assert None not in split.test.labels.tolist()
 
 
 def intervals(wrong, groups):

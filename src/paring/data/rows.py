@@ -33,6 +33,7 @@ class Rows:
     text_columns: tuple[str, ...] = ()
     labels_are_folders: bool = False  # which needn't be classes at all
     sampled_from: int | None = None  # the rows of the file, if only a sample of them was read
+    groups: NDArray[Any] | None = None  # the name of each row's group, such as its customer; empty where it has none
 
     def __len__(self) -> int:
         return len(next(iter(self.inputs.values())))
@@ -48,7 +49,8 @@ class Rows:
     def take(self, chosen: NDArray[Any] | slice) -> "Rows":
         labels = None if self.labels is None else self.labels[chosen]
         inputs = {name: values[chosen] for name, values in self.inputs.items()}
-        return replace(self, inputs=inputs, labels=labels)
+        groups = None if self.groups is None else self.groups[chosen]
+        return replace(self, inputs=inputs, labels=labels, groups=groups)
 
 
 def text_rows(*texts: Iterable[Any]) -> Rows:

@@ -54,6 +54,7 @@ def split_rows(
     count = len(data)
     data = _sample(data, generator, pixels)
     family, free = _families(_keys(data), given)
+    family = _with_groups(data, family, free)
     if (distinct := len(np.unique(family[free]))) < FEWEST_DATA_ROWS:
         besides = f" that aren't also in {evaluation.origin}" if evaluation else ""
         raise InputError(
@@ -124,6 +125,19 @@ def _keys(rows: Rows) -> list[set[int]]:
         words = _WORD.findall(" ".join(text[:20_000] for text in row).casefold())
         keys.append(set(map(hash, zip(words, words[1:], words[2:], strict=False))) or {hash(tuple(words) or row)})
     return keys
+
+
+def _with_groups(rows: Rows, family: NDArray[np.intp], free: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """Each group is one family, for which a labelled row stands; unless there are too few groups to split."""
+    if rows.groups is None:
+        return family
+    joined = family.copy()
+    heads: dict[str, int] = {}
+    members = np.flatnonzero(free & (rows.groups != "")).tolist()
+    for index in sorted(members, key=lambda index: rows.labels is None or rows.labels[index] is None):
+        joined[index] = heads.setdefault(rows.groups[index], index)
+    joined = joined[joined]  # a row in no group follows its twin into one
+    return joined if len(np.unique(joined[free])) >= FEWEST_DATA_ROWS else family
 
 
 def _families(keys: list[set[int]], given: list[set[int]]) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:

@@ -94,12 +94,17 @@ class TableEncoder:
         )
         wanted = np.zeros(len(has_label), bool)
         wanted[np.argsort(np.random.default_rng(0).random(len(wanted)) - has_label)[:_MOST_READ_ROWS]] = True
-        features, labels = [], []
+        group = columns.find(first, self.inputs.group) if self.inputs.group else None
+        features, labels, groups = [], [], []
         for part, rows, spelling in self.inputs.encode(table, wanted):
             features.append(part)
             labels.append(self._labels(rows[label], spelling) if label else np.full(len(rows), None))
+            groups.append(cells.names(rows[group]) if group else np.full(len(rows), ""))
         return Rows(
-            {FEATURES: np.concatenate(features)}, np.concatenate(labels) if has_label.any() else None, table.origin
+            {FEATURES: np.concatenate(features)},
+            np.concatenate(labels) if has_label.any() else None,
+            table.origin,
+            groups=np.concatenate(groups) if group else None,
         )
 
     def _labels(self, typed: pd.Series, spelling: cells.Spelling) -> NDArray[Any]:
