@@ -39,8 +39,8 @@ def write_csv(chunks: Iterable["Results"]) -> None:
             spread[part.has_input] = lines
             lines = spread.tolist()
         if results.kept:
-            kept = _as_csv(zip(*map(_cells, results.kept.values()), strict=True))
-            lines = [f"{answer},{cells}" for answer, cells in zip(lines, kept, strict=True)]
+            kept = _as_csv(zip([""] * len(lines), *map(_cells, results.kept.values()), strict=True))
+            lines = [answer + cells for answer, cells in zip(lines, kept, strict=True)]
         for row in np.flatnonzero(part.is_blank):
             lines[row] = ""
         sys.stdout.write("\n".join([*lines, ""]))

@@ -20,11 +20,14 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "?"}
 NO_VALUE = MISSING | {"none", "-", "--", "\u2013", "\u2014", ".", "#div/0!", "#value!", "#num!", "#ref!"}
 
 _DECORATION = re.compile(r"[\s'\u2019%$\u20ac\u00a3\u00a5\u20b9]|^(?:usd|eur|gbp|chf)|(?:usd|eur|gbp|chf)$")
+# Between digits, only a space or an apostrophe before a group of three is decoration: 5'11 is no 511.
+_BETWEEN_DIGITS = re.compile(r"\d(?![\s'\u2019]\d{3}(?!\d))[\s'\u2019%$\u20ac\u00a3\u00a5\u20b9]+\d")
 _NUMBER = (
     r"[+-]?(?:[1-9]\d{{0,2}}(?:[{group}]\d{{2,3}})*[{group}]\d{{3}}|\d+|(?=[{mark}]\d))(?:[{mark}]\d*)?(?:e[+-]?\d+)?"
 )
 _WITH_POINT = re.compile(_NUMBER.format(group=",", mark=".") + "|[+-]?inf(?:inity)?")
 _WITH_COMMA = re.compile(_NUMBER.format(group=".", mark=","))
+_PLAIN_DECIMAL = re.compile(r"-?\d+\.\d+")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([./-]) ?(\d{1,2})\2 ?(?:\d{4}|\d{2})(?![\d./-])")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
@@ -50,7 +53,8 @@ class Spelling:
             head = [cell for cell in table[name].iloc[:_ROWS_THAT_TELL].tolist() if isinstance(cell, str)]
             commas += _decimal_commas(set(head))
             if any(_DAY_AND_MONTH.match(cell.strip()) for cell in head):
-                days_first += sum(_day_first(name_of(cell)) for cell in table[name].dropna().unique())
+                texts = {cell for cell in table[name].tolist() if isinstance(cell, str)}
+                days_first += sum(_day_first(name_of(text)) for text in texts)
         return Spelling(commas > 0 if commas else self.decimal_comma, days_first > 0 if days_first else self.day_first)
 
 
@@ -74,9 +78,11 @@ def numbers(cells: pd.Series, spelling: Spelling) -> Floats:
         return cells.to_numpy() / np.timedelta64(1, "D")
     if cells.dtype.kind in "biuf":
         return cells.to_numpy(np.float64, na_value=np.nan)
-    if not spelling.decimal_comma:
+    typed = np.asarray(cells, object)
+    # Python alone takes 2020_01 for a number.
+    if not spelling.decimal_comma and "_" not in "".join(map(str, typed[:_ROWS_THAT_TELL])):
         try:
-            return np.asarray(cells, object).astype(np.float64)
+            return typed.astype(np.float64)
         except (TypeError, ValueError, OverflowError):
             pass
     return _by_value(cells, lambda texts: [_number(text, spelling, cells.name) for text in texts], np.nan, float)
@@ -126,6 +132,8 @@ def _by_value(cells: pd.Series, read: Callable[[list[str]], Any], missing: Any, 
 
 def _bare(text: str) -> str:
     """Without currency, percent sign and grouping spaces, and with any minus in front."""
+    if _BETWEEN_DIGITS.search(text):
+        return text
     text = _DECORATION.sub("", text.casefold()).replace("\u2212", "-")
     if text.startswith("(") and text.endswith(")"):
         return f"-{text[1:-1]}"
@@ -134,7 +142,10 @@ def _bare(text: str) -> str:
 
 def _decimal_commas(column: set[str]) -> int:
     """The cells that speak for a decimal comma, less those that speak for a point."""
-    texts = [_bare(cell) for cell in column if "," in cell or "." in cell]
+    marked = [cell for cell in column if "," in cell or "." in cell]
+    if all(map(_PLAIN_DECIMAL.fullmatch, marked)) and (certain := sum(cell[-4:-3] != "." for cell in marked)):
+        return -certain  # the usual case, told quickly
+    texts = list(map(_bare, marked))
     readings = [(bool(_WITH_COMMA.fullmatch(text)), bool(_WITH_POINT.fullmatch(text))) for text in texts]
     if (votes := sum(comma - point for comma, point in readings)) or not texts:
         return votes

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from paring.data.lines import Lines
 from paring.errors import InputError
 
 CHUNK_ROWS = 8192
+GROUP_ROWS = 32  # rows pass through Python this many at a time, since one at a time is twice as slow
 _CHUNK_CELLS = 4_000_000
 _CHUNK_CHARACTERS = 8_000_000
 
@@ -46,7 +47,7 @@ class Chunk:
 def check_columns(count: int) -> None:
     if count > limits.MOST_FILE_COLUMNS:
         raise InputError(
-            f"it has {count:,} columns, over the limit of {limits.MOST_FILE_COLUMNS:,}. Keep those that you need"
+            f"it has more columns than the limit of {limits.MOST_FILE_COLUMNS:,}. Keep those that you need"
         )
 
 
@@ -59,40 +60,63 @@ def rows_in_chunk(columns: int) -> int:
     return min(CHUNK_ROWS, _CHUNK_CELLS // max(columns, 1))
 
 
-def in_batches(rows: Iterable[T], most: int, lines: Lines | None) -> Iterator[list[T]]:
-    """`most` rows at a time, or fewer where the `lines` that they come from are long."""
-    batch: list[T] = []
-    end = _CHUNK_CHARACTERS
-    for row in rows:
-        batch.append(row)
-        if len(batch) == most or (lines and lines.characters > end):
-            yield batch
-            batch = []
-            end = _CHUNK_CHARACTERS + (lines.characters if lines else 0)
-    if batch:
-        yield batch
+def in_groups(rows: Iterable[T], size: int = GROUP_ROWS) -> Iterator[list[T]]:
+    unread = iter(rows)
+    while group := list(islice(unread, size)):
+        yield group
 
 
-def without_empty_end(rows: Iterable[Row]) -> Iterator[Row]:
-    """Blank lines and bare separators below the last row are no rows."""
-    waiting: list[int] = []
-    for row in rows:
-        if not row or (row[0] == "" and row.count("") == len(row) > 1):
-            waiting.append(len(row))
-            check_empty_rows(len(waiting))
-            continue
-        if waiting:
-            yield from ([""] * width for width in waiting)
-            waiting = []
-        yield row
+def in_batches(groups: Iterable[list[T]], most: int, lines: Lines | None) -> Iterator[Iterator[list[T]]]:
+    """The groups for each chunk: `most` rows, or fewer where the `lines` that they come from are long."""
+    unread = iter(groups)
+
+    def batch(group: list[T] | None) -> Iterator[list[T]]:
+        rows, start = 0, lines.characters if lines else 0
+        while group is not None:
+            yield group
+            rows += len(group)
+            if rows + GROUP_ROWS > most or (lines and lines.characters > start + _CHUNK_CHARACTERS):
+                return
+            group = next(unread, None)
+
+    return map(batch, unread)
 
 
-def in_chunks(rows: Iterable[Row], names: list[str], lines: Lines | None = None) -> Iterator[Chunk]:
+def in_chunks(groups: Iterable[list[Row]], names: list[str], lines: Lines | None = None) -> Iterator[Chunk]:
     """Each row has a cell for each name, or is a blank line."""
-    empty = [""] * len(names)
-    for batch in in_batches(without_empty_end(rows), rows_in_chunk(len(names)), lines):
-        is_blank = np.fromiter(map(len, batch), int, len(batch)) == 0
-        whole = [row or empty for row in batch] if is_blank.any() else batch
-        cells = np.fromiter(chain.from_iterable(whole), object, len(batch) * len(names))
-        cells[cells == ""] = None
-        yield Chunk(pd.DataFrame(cells.reshape(len(batch), -1), columns=names, dtype=object, copy=False), is_blank)
+    width = len(names)
+    for batch in in_batches(_without_empty_end(groups), rows_in_chunk(width), lines):
+        flat: Row = []
+        blank_rows: list[int] = []
+        for group in batch:
+            if not all(group):
+                blank_rows += [place for place, row in enumerate(group, len(flat) // width) if not row]
+                group = [row or [""] * width for row in group]
+            flat += chain.from_iterable(group)
+        cells = np.fromiter(flat, object, len(flat)).reshape(-1, width)
+        if not all(flat):
+            cells[cells == ""] = None
+        is_blank = np.zeros(len(cells), bool)
+        is_blank[blank_rows] = True
+        yield Chunk(pd.DataFrame(cells, columns=names, dtype=object, copy=False), is_blank)
+
+
+def _without_empty_end(groups: Iterable[list[Row]]) -> Iterator[list[Row]]:
+    """Blank lines and bare separators below the last row are no rows."""
+    waiting: list[int] = []  # the widths of empty rows, until a filled one follows
+    for group in groups:
+        end = len(group)
+        while end and _is_empty(group[end - 1]):
+            end -= 1
+        if end:
+            if waiting:
+                yield from in_groups([""] * width for width in waiting)
+                waiting = []
+            yield group[:end]
+        waiting += map(len, group[end:])
+        check_empty_rows(len(waiting))
+
+
+def _is_empty(row: Row) -> bool:
+    """A lone empty cell is no bare separator: it was written as two quotes, for a missing value."""
+    return len(row) != 1 and row.count("") == len(row)

@@ -69,8 +69,8 @@ def pick_texts(table: pd.DataFrame, asked: str | Sequence[str] | None, label: st
         )
     if _reads_like_a_text(prose[0], is_alone):
         raise InputError(
-            f"{origin} seems to have no header: it starts with {prose[0][:40]!r}. Give --no-header, or name that "
-            "column with --text-column."
+            f"{origin} seems to have no header: it starts with {prose[0][:40]!r}. Give --no-header, remove that "
+            "line if it is a title, or name the column with --text-column."
         )
     return prose
 

@@ -1,20 +1,20 @@
 """CSV and TSV. The quote is always `"`, and the separator is the one in the header."""
 
 import csv
+import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from paring.data import limits
-from paring.data.chunks import Chunk, Row, check_columns, in_chunks
+from paring.data.chunks import GROUP_ROWS, Chunk, Row, in_chunks, in_groups
 from paring.data.header import FileOptions, column_names, count_filled, find_header, numbered_columns, unclear_header
 from paring.data.lines import Lines
 from paring.errors import InputError
 
 _ONE_COLUMN = "\uffff"  # as a separator: Unicode keeps it out of text
 _WHOLE_ROWS_THAT_TELL = 20
-
-_Numbered = Iterator[tuple[int, Row]]  # each row with the number of its first line
+_LINE_END = re.compile(r"\r\n?|\n")
 
 
 def read_delimited(lines: Lines, options: FileOptions, usual_separator: str) -> Iterator[Chunk]:
@@ -38,17 +38,13 @@ def read_delimited(lines: Lines, options: FileOptions, usual_separator: str) -> 
     else:
         names = column_names(first, below, _width(first, below), options)
         start += 1
-    rows = _tab_rows(lines, len(names)) if separator == "\t" else _quoted_rows(lines, separator, spaced)
-    yield from in_chunks(_fitted(islice(rows, start, None), len(names)), names, lines)
+    groups = _tab_groups(lines, len(names)) if separator == "\t" else _quoted_groups(lines, separator, spaced)
+    yield from in_chunks(_fitted(groups, start, len(names)), names, lines)
 
 
 def _split_head(head: list[str], separator: str, spaced: bool = False) -> list[Row]:
-    rows = []
-    for row in csv.reader(head, delimiter=separator, skipinitialspace=spaced):
-        rows.append(row)
-        if len(rows) == 1 and all(len(cell) < 40 and " " not in cell.strip() for cell in row[:100]):
-            check_columns(len(row))
-    return rows
+    rows = csv.reader(head, delimiter=separator, skipinitialspace=spaced)
+    return [row[: limits.MOST_FILE_COLUMNS + 1] for row in rows]
 
 
 def _with_header(heads: dict[str, list[Row]], options: FileOptions) -> tuple[str, int]:
@@ -116,14 +112,22 @@ def _width(header: Row, below: list[Row]) -> int:
     return usual if ends_with_separator else len(header)
 
 
-def _quoted_rows(lines: Iterable[str], separator: str, spaced: bool) -> _Numbered:
+def _count_lines(rows: list[Row]) -> int:
+    return len(rows) + sum(len(_LINE_END.findall(cell)) for row in rows for cell in row)
+
+
+def _quoted_groups(lines: Iterable[str], separator: str, spaced: bool) -> Iterator[tuple[int, list[Row]]]:
+    """A few rows at a time, after the number of their first line."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
-    number = 1
     try:
-        for row in reader:
-            yield number, row
-            number = reader.line_num + 1
+        while True:
+            number, group = reader.line_num + 1, list[Row]()
+            group += islice(reader, GROUP_ROWS)  # which keeps the rows before a bad one
+            if not group:
+                return
+            yield number, group
     except csv.Error as error:
+        number += _count_lines(group)
         if "limit" in str(error):
             raise InputError(
                 f"a cell that starts on line {number:,} is over the limit of {limits.LONGEST_LINE:,} characters. "
@@ -135,10 +139,19 @@ def _quoted_rows(lines: Iterable[str], separator: str, spaced: bool) -> _Numbere
         ) from error
 
 
-def _tab_rows(lines: Iterable[str], width: int) -> _Numbered:
-    """Many programs write TSV without any quoting. So a quote is text, unless it encloses a cell as in CSV.
+def _tab_groups(lines: Iterable[str], width: int) -> Iterator[tuple[int, list[Row]]]:
+    """As `_quoted_groups`."""
+    number = 1
+    for group in in_groups(_tab_rows(lines, width)):
+        yield number, [row for row, _ in group]
+        number += sum(count for _, count in group)
 
-    Nor do quotes join lines that are each a whole row.
+
+def _tab_rows(lines: Iterable[str], width: int) -> Iterator[tuple[Row, int]]:
+    """Each row, and how many lines it takes.
+
+    Many programs write TSV without any quoting. So a quote is text unless it encloses a cell as in CSV, and quotes
+    don't join lines that are each a whole row.
     """
     unread, returned = iter(lines), deque[str]()
     taken: list[str] = []
@@ -154,7 +167,6 @@ def _tab_rows(lines: Iterable[str], width: int) -> _Numbered:
                 return
             yield line
 
-    number = 1
     while line := returned.popleft() if returned else next(unread, ""):
         if line.startswith('"') or '\t"' in line:
             taken[:] = [line]
@@ -164,28 +176,35 @@ def _tab_rows(lines: Iterable[str], width: int) -> _Numbered:
                 row = []
             lost_cells = len(row) < width == line.count("\t") + 1
             if row and not lost_cells and not are_whole_rows():
-                yield number, row
-                number += len(taken)
+                yield row, len(taken)
                 continue
             returned.extendleft(reversed(taken[1:]))
         text = line.rstrip("\r\n")
-        yield number, text.split("\t") if text else []
-        number += 1
+        yield text.split("\t") if text else [], 1
 
 
-def _fitted(rows: _Numbered, width: int) -> Iterator[Row]:
+def _fitted(groups: Iterable[tuple[int, list[Row]]], skipped: int, width: int) -> Iterator[list[Row]]:
+    """The rows after the first `skipped`, each with `width` cells or none."""
+    for number, group in groups:
+        if skipped:
+            number += _count_lines(group[:skipped])
+            group, skipped = group[skipped:], max(0, skipped - len(group))
+        widths = set(map(len, group))
+        if widths == {width} and width > 1:
+            yield group
+            continue
+        for place, row in enumerate(group if max(widths, default=0) > width else ()):
+            if len(row) > width and any(row):
+                raise InputError(
+                    f"line {number + _count_lines(group[:place]):,} has {len(row):,} cells, and the file has {width:,} "
+                    f"column{'s' * (width > 1)}. Put a cell that holds the separator in double quotes, and name every "
+                    "column in the header"
+                )
+        yield [_padded(row, width) for row in group]
+
+
+def _padded(row: Row, width: int) -> Row:
     """A short row ends in empty cells. The fence of a code block that the table was copied from is a blank line."""
-    for number, row in rows:
-        if len(row) == width > 1:
-            yield row
-        elif not row or (len(row) == 1 and (row[0].isspace() or row[0] == "```")):
-            yield []
-        elif len(row) <= width:
-            yield row + [""] * (width - len(row))
-        elif not any(row):
-            yield [""] * width
-        else:
-            raise InputError(
-                f"line {number:,} has {len(row):,} cells, and the file has {width:,} column{'s' * (width > 1)}. "
-                "Put a cell that holds the separator in double quotes, and name every column in the header"
-            )
+    if not row or (len(row) == 1 and (row[0].isspace() or row[0] == "```")):
+        return []
+    return row if len(row) == width else row[:width] + [""] * (width - len(row))

@@ -1,5 +1,6 @@
 """A data file to a data frame, whole or in chunks."""
 
+import csv
 import glob
 import gzip
 import tempfile
@@ -15,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from paring.data import conll, limits
-from paring.data.chunks import Chunk, check_columns, in_chunks, rows_in_chunk
+from paring.data.chunks import Chunk, check_columns, in_chunks, in_groups, rows_in_chunk
 from paring.data.delimited import read_delimited
 from paring.data.header import FileOptions
 from paring.data.lines import Lines, check_size, is_gzipped, open_text
@@ -36,7 +37,7 @@ _DUCKDB_SETTINGS: dict[str, Any] = {
     "threads": 1,
 }
 # What a damaged file raises. The last three are openpyxl's, for a part that is missing or isn't XML.
-_DAMAGE = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, KeyError, SyntaxError, TypeError)
+_DAMAGE = (OSError, EOFError, ValueError, csv.Error, zlib.error, zipfile.BadZipFile, KeyError, SyntaxError, TypeError)
 
 
 def suffix_of(path: Path) -> str:
@@ -61,8 +62,7 @@ def read_sample(path: Path, options: FileOptions = AS_USUAL) -> pd.DataFrame:
 
     def thinned(chunk: pd.DataFrame, share: float) -> tuple[pd.DataFrame, int]:
         some = chunk if share == 1 else chunk[generator.random(len(chunk)) < share].copy()
-        images = sum(len(cell.get("bytes") or b"") for cell in some.to_numpy(object).flat if isinstance(cell, dict))
-        return some, int(some.memory_usage(deep=True).sum()) + images
+        return some, _size(some)
 
     count = 0
     for chunk in read_chunks(path, options):
@@ -75,6 +75,15 @@ def read_sample(path: Path, options: FileOptions = AS_USUAL) -> pd.DataFrame:
     sample = pd.concat([some for some, _ in kept], ignore_index=True)
     sample.attrs["sampled_from"] = count if share < 1 else None
     return sample
+
+
+def _size(chunk: pd.DataFrame) -> int:
+    """In bytes, with the images that cells hold."""
+    size = int(chunk.memory_usage(deep=True).sum())
+    for _, column in chunk.items():
+        if column.dtype == object and dict in set(map(type, cells := column.tolist())):
+            size += sum(len(cell.get("bytes") or b"") for cell in cells if isinstance(cell, dict))
+    return size
 
 
 def read_chunks(path: Path, options: FileOptions = AS_USUAL) -> Iterator[pd.DataFrame]:
@@ -157,11 +166,11 @@ def _read_lines(lines: Lines, suffix: str, options: FileOptions) -> Iterator[Chu
     if suffix in (".jsonl", ".ndjson"):
         return read_json_lines(lines)
     if suffix in _CONLL_SUFFIXES or (suffix != ".csv" and conll.looks_like_conll(lines.head)):
-        return in_chunks(conll.sentences(lines), conll.COLUMNS, lines)
+        return in_chunks(in_groups(conll.sentences(lines)), conll.COLUMNS, lines)
     if suffix != ".txt" or _has_columns(lines.head, options):
         return read_delimited(lines, options, "," if suffix == ".csv" else "\t")
     rows = ([line.rstrip("\r\n")] if line.strip() else [] for line in lines)
-    return in_chunks(dropwhile(lambda row: not row, rows), ["text"], lines)
+    return in_chunks(in_groups(dropwhile(lambda row: not row, rows)), ["text"], lines)
 
 
 def _has_columns(head: list[str], options: FileOptions) -> bool:

@@ -14,6 +14,7 @@ from paring.data.columns import USUAL_NAMES, as_names, unnamed_column
 from paring.errors import InputError
 
 _MOST_ROWS_ABOVE = 30
+_MOST_ROWS_SET_APART = 3  # by a blank line alone, though they are as wide as the header
 _MOST_WORDS_IN_A_NAME = 5
 _COMMENT = re.compile(r"#+(?: |$)|```\w*$|sep=.?$")
 _VALUE = re.compile(r"[-+(]?[$\u20ac\u00a3]?\.?\d[\d.,:/ etz+%)-]*|true|false")
@@ -55,8 +56,10 @@ def find_header(rows: list[Row], options: FileOptions) -> int | None:
     filled = {place: count_filled(rows[place]) for place in places}
 
     def has_only_notes_above(header: int) -> bool:
-        set_apart = header - 1 not in filled and filled[first] <= 2
         above = [place for place in top if place < header]
+        if above and not _could_be_names(rows[header]) and options.count_known(rows[header]) < 2:
+            return False
+        set_apart = header - 1 not in filled and filled[first] <= 2 and len(above) <= _MOST_ROWS_SET_APART
         return set_apart or all(filled[place] < filled[header] or _is_comment(rows[place]) for place in above)
 
     named = [place for place in top if options.count_known(rows[place]) and has_only_notes_above(place)]

@@ -5,6 +5,7 @@ LONGEST_TEXT = 5_000_000  # characters; War and Peace has 3.2 million
 DEEPEST_NESTING = 100  # levels of JSON
 MOST_FILE_COLUMNS = 10_000
 MOST_TABLE_COLUMNS = 2000  # of a table model, which has features for each
+MOST_EXTRA_KEYS = 2000  # in a JSON file, beyond those of its fullest object: each is a cell of every row
 MOST_EMPTY_ROWS = 2_000_000  # one after the other; a spreadsheet may save a million below its data
 MOST_SHEET_CELLS = 50_000_000
 MOST_PIXELS = 150_000_000

@@ -1,6 +1,7 @@
 """A file, gzipped or not, to lines of text."""
 
 import gzip
+import io
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import IO
 from paring.data import limits
 from paring.errors import InputError
 
+_BLOCK_CHARACTERS = 1 << 15
 _HEAD_LINES = 100
 _HEAD_CHARACTERS = 1_000_000
 
@@ -43,7 +45,7 @@ class Lines:
 
     def __init__(self, file: IO[str]) -> None:
         self.characters = 0
-        self._rest = self._read(file)
+        self._rest = chain.from_iterable(self._blocks(file))
         self.head = [as_start_of_file(line) for line in islice(self._rest, 1)]
         while len(self.head) < _HEAD_LINES and self.characters < _HEAD_CHARACTERS and (line := next(self._rest, "")):
             self.head.append(line)
@@ -51,13 +53,17 @@ class Lines:
     def __iter__(self) -> Iterator[str]:
         return chain(self.head, self._rest)
 
-    def _read(self, file: IO[str]) -> Iterator[str]:
-        longest, largest, number = limits.LONGEST_LINE, limits.LARGEST_FILE, 0
-        while line := file.readline(longest + 1):
-            number += 1
-            self.characters += len(line)
-            if len(line) > longest:
-                raise InputError(f"line {number:,} is over the limit of {longest:,} characters. Split or remove it")
-            if self.characters > largest:
-                check_size(self.characters, largest)
-            yield line
+    def _blocks(self, file: IO[str]) -> Iterator[list[str]]:
+        """Only a block's last line can be long, and no more of that is read than the limit."""
+        count = 0
+        while text := file.read(_BLOCK_CHARACTERS):
+            text += file.readline(limits.LONGEST_LINE)
+            lines = io.StringIO(text, newline="").readlines()
+            count += len(lines)
+            self.characters += len(text)
+            if len(lines[-1]) > limits.LONGEST_LINE:
+                raise InputError(
+                    f"line {count:,} is over the limit of {limits.LONGEST_LINE:,} characters. Split or remove it"
+                )
+            check_size(self.characters, limits.LARGEST_FILE)
+            yield lines

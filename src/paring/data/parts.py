@@ -125,7 +125,7 @@ def _parts_of_table(
         start += len(table)
         if not chosen:
             chosen = choose_inputs(table, text_column, usual_columns, None, images, origin)
-        has_input = table[chosen].notna().any(axis=1).to_numpy()
+        has_input = np.logical_or.reduce([table[name].notna().to_numpy() for name in chosen])
         inputs = table if has_input.all() else table[has_input]
         rows = rows_of_table(inputs, chosen, images, folder, origin) if len(inputs) else None
         part = Part(rows, has_input, chunk.is_blank, kept_columns(table, keep, origin))

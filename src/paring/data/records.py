@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 
 from paring.data import limits
-from paring.data.chunks import CHUNK_ROWS, Chunk, check_columns, check_empty_rows, in_batches, rows_in_chunk
+from paring.data.chunks import CHUNK_ROWS, Chunk, check_columns, check_empty_rows, in_batches, in_groups, rows_in_chunk
 from paring.data.lines import Lines, as_start_of_file, check_size
 from paring.errors import InputError
 
@@ -62,10 +63,15 @@ def _rows_within(value: Any) -> list[Any]:
         return lists[0]
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return [dict(zip(map(str, value["columns"]), row, strict=True)) for row in value["data"]]
-    if value and {type(column) for column in value.values()} in ({dict}, {list}):
-        by_number = all(key.isdigit() for key in value)
-        return list(value.values()) if by_number else pd.DataFrame(value, dtype=object).to_dict("records")
-    return [value]
+    if {type(item) for item in value.values()} not in ({dict}, {list}):
+        return [value]
+    if all(key.isdigit() for key in value):
+        return list(value.values())
+    rows: dict[Any, _Record] = {}
+    for name, column in value.items():
+        for index, cell in column.items() if isinstance(column, dict) else enumerate(column):
+            rows.setdefault(index, {})[name] = cell
+    return list(rows.values())
 
 
 def _records(lines: Iterable[str]) -> Iterator[_Record]:
@@ -82,7 +88,7 @@ def _records(lines: Iterable[str]) -> Iterator[_Record]:
             raise InputError(f"line {number:,} goes on after its JSON object. Give each object a line of its own")
         if type(value) is list and value and isinstance(value[0], dict):
             raise InputError(f"line {number:,} is an array of objects. Give the file a name that ends in .json")
-        if text.count("{") + text.count("[") > limits.DEEPEST_NESTING:
+        if end > 2 * limits.DEEPEST_NESTING and text.count("{") + text.count("[") > limits.DEEPEST_NESTING:
             _check_nesting(value, f"line {number:,}")
         if "\\" in text and _SURROGATE.search(text):
             _check_characters(value, f"line {number:,}")
@@ -93,9 +99,11 @@ def _decode(text: str, start: int, first_line: int) -> tuple[Any, int]:
     try:
         return _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
+        spans_lines = len(text) == 1 and text in "[{"
+        fix = "Give a file whose JSON spans lines a name that ends in .json" if spans_lines else "Repair or remove it"
+        near = text[max(start, error.pos - 20) : error.pos + 20]
         raise InputError(
-            f"line {first_line + error.lineno - 1:,} isn't whole JSON ({error.msg}, column {error.colno:,}). "
-            "Repair it; a file whose objects span lines needs a name that ends in .json"
+            f"line {first_line + error.lineno - 1:,} isn't valid JSON near {near!r} ({error.msg}). {fix}"
         ) from error
     except RecursionError as error:
         raise _too_deep(f"the value on line {first_line:,}") from error
@@ -130,10 +138,18 @@ def _check_characters(value: Any, place: str) -> None:
 def _in_chunks(records: Iterable[_Record], lines: Lines | None) -> Iterator[Chunk]:
     """A key that earlier rows had stays a column."""
     names: dict[str, None] = {}
-    for batch in in_batches(records, CHUNK_ROWS, lines):
-        names |= {name: None for record in batch for name in record}
+    fullest = 0
+    for groups in in_batches(in_groups(records), CHUNK_ROWS, lines):
+        batch = list(chain.from_iterable(groups))
+        names |= dict.fromkeys(chain.from_iterable(batch))
         check_columns(len(names))
-        for some in in_batches(batch, rows_in_chunk(len(names)), None):
-            columns = {name.strip(): np.fromiter([record.get(name) for record in some], object) for name in names}
+        fullest = max(fullest, *map(len, batch))
+        if len(names) > fullest + limits.MOST_EXTRA_KEYS:
+            raise InputError(
+                f"its objects have {len(names):,} different keys, over the limit of {limits.MOST_EXTRA_KEYS:,} more "
+                "than the fullest has. Give every row the same keys"
+            )
+        for some in in_groups(batch, rows_in_chunk(len(names))):
+            columns = {name: np.fromiter([record.get(name) for record in some], object) for name in names}
             cells = pd.DataFrame(columns, index=pd.RangeIndex(len(some)), dtype=object)
             yield Chunk(cells, np.array([record is _BLANK_LINE for record in some]))

@@ -61,9 +61,11 @@ def text_rows(*texts: Iterable[Any]) -> Rows:
             return cell
         return " ".join(map(str, cell)) if isinstance(cell, list | np.ndarray) else "" if pd.isna(cell) else str(cell)
 
-    listed = (column.tolist() if isinstance(column, pd.Series) else column for column in texts)
-    cells = (np.fromiter(map(as_text, column), object) for column in listed)
-    return Rows(dict(zip(TEXT_KEYS, cells, strict=False)))
+    def as_texts(column: Iterable[Any]) -> NDArray[Any]:
+        cells = np.asarray(column.array, object).tolist() if isinstance(column, pd.Series) else list(column)
+        return np.fromiter(cells if set(map(type, cells)) == {str} else map(as_text, cells), object, len(cells))
+
+    return Rows(dict(zip(TEXT_KEYS, map(as_texts, texts), strict=False)))
 
 
 def one_by_one(rows: Rows) -> Rows:

@@ -142,10 +142,15 @@ def _opens_with_units(chunk: pd.DataFrame) -> bool:
     """Whether the first row has no digit in any column of numbers, and words in several; or is all dashes."""
     if set(chunk.iloc[0].dropna().map(cells.name_of)) == {"-"} and chunk.shape[1] > 2:
         return True
-    head = chunk.head(20).map(cells.name_of).replace(list(cells.NO_VALUE), "")
-    digits = head.map(lambda text: any(map(str.isdigit, text)))
-    numeric = (digits | (head == "")).iloc[1:].all() & (digits.sum() > 5)
-    return not digits.iloc[0][numeric].any() and (head.iloc[0][numeric] != "").sum() > 1
+    words = 0
+    for column in chunk.head(20).to_numpy(object).T:
+        texts = [text if (text := cells.name_of(cell)) not in cells.NO_VALUE else "" for cell in column]
+        digits = [any(map(str.isdigit, text)) for text in texts]
+        if sum(digits) > 5 and all(digit or not text for digit, text in zip(digits[1:], texts[1:], strict=True)):
+            if digits[0]:
+                return False
+            words += texts[0] != ""
+    return words > 1
 
 
 def _ends_with_totals(chunk: pd.DataFrame) -> bool:

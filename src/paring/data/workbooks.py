@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from paring.data import limits
-from paring.data.chunks import Chunk, Row, check_columns, in_chunks
+from paring.data.chunks import Chunk, Row, check_columns, in_chunks, in_groups
 from paring.data.header import FileOptions, column_names, count_filled, find_header, numbered_columns, unclear_header
 from paring.data.lines import check_size
 from paring.errors import InputError
@@ -26,7 +26,7 @@ def read_workbook(file: IO[bytes], options: FileOptions) -> Iterator[Chunk]:
         raise unclear_header(head)
     else:
         start, names = header + 1, column_names(head[header], head[header + 1 :], width, options)
-    yield from in_chunks((row + [""] * (width - len(row)) for row in rows[start:]), names)
+    yield from in_chunks(in_groups(row + [""] * (width - len(row)) for row in rows[start:]), names)
 
 
 def _chosen_sheet(file: IO[bytes]) -> list[Row]:
