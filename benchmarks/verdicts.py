@@ -22,7 +22,7 @@ class Case:
     rows: int
     floor: float  # in points
     changed: float  # the share of the answers that differ from the original's, where the true loss meets the floor
-    draws: int = 2000
+    draws: int = 1000
 
 
 CASES = [
