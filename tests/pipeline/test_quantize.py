@@ -37,7 +37,10 @@ def test_the_saved_file_has_the_reported_quality_and_reopens_in_torch(narrow, re
 
 def test_labels_change_nothing_unless_fine_tuning_is_asked_for():
     model, inputs = models.perceptron(16, 64, 64, 2), torch.randn(1500, 16)
-    labelled = {"input": inputs, "labels": (inputs[:, 0] > 0).long()}
+    margin = model(inputs).detach().diff()[:, 0]
+    model[-1].bias.data[1] -= margin.mean()
+    known = (margin - margin.mean()) / margin.std()  # the part of the labels that the model has learned
+    labelled = {"input": inputs, "labels": (inputs[:, 0] + 0.6 * known > 0).long()}
     plain = paring.quantize(model, labelled, weight_bits=8, effort="none", time="40s").report
     tuned = paring.quantize(model, labelled, weight_bits=8, effort="none", time="40s", fine_tune="6s").report
     assert abs(plain.quality.drop) < 3

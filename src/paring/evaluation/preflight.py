@@ -37,7 +37,8 @@ def make_judge(
         raise InputError(f"The original model gives NaN or infinity on rows of {rows.origin}. Repair it or them.")
     if labels is not None:
         labels = labels[: len(original)]
-        require_class_order(task, original, labels, rows.origin)
+        if not _retrains_original(options):
+            require_class_order(task, original, labels, rows.origin)
         if options.metric is None:
             metric = task.default_metric(original, labels)
     judge = Judge(task, metric, floor, original, labels)
@@ -67,6 +68,11 @@ def require_class_order(task: Task, outputs: Array, labels: Array, origin: str) 
         f"{_listed([names[answer] for answer in order])}, and not {_listed(names)}. So {_listed(meanings)}. "
         "Correct them, or write each label as the name of the model's class."
     )
+
+
+def _retrains_original(options: Options) -> bool:
+    """Such a run may start from a model that doesn't know the labels yet."""
+    return options.needs_labels in ("--fine-tune", "--online")
 
 
 def _listed(items: Sequence[str]) -> str:
@@ -111,8 +117,7 @@ def _uninformative(judge: Judge, rows: Rows, options: Options) -> str | None:
                 f"The original must clearly beat chance, and on {rows.origin} its {metric.name} is "
                 f"{metric.shown(judge.original_score):.3g} where guessing gets {metric.shown(chance):.3g}. {cause}"
             )
-            # A run that first trains on the labels may start from a model that doesn't know them yet.
-            if lead < _SOME_LEAD and len(labels) >= _FEWEST_ROWS_TO_BLAME and not options.needs_labels:
+            if lead < _SOME_LEAD and len(labels) >= _FEWEST_ROWS_TO_BLAME and not _retrains_original(options):
                 raise InputError(doubt)
             return doubt
     elif identifiers := _identifiers(rows):

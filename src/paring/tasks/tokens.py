@@ -114,21 +114,26 @@ class Tokens(Task):
         numbers = iter(class_numbers([tag for row in rows for tag in row], self.classes, origin))
         return objects([next(numbers) for _ in row] for row in rows)
 
+    def _tags_for(self, outputs: Array, labels: Array) -> Array:
+        """As `as_labels`, once it is clear that the labels have as many."""
+        given = self.as_labels(outputs)
+        for row, tags, wanted in zip(outputs, given, labels, strict=True):
+            if len(tags) != len(wanted):
+                raise InputError(
+                    f"Each word between spaces needs one tag; {row.text[:40]!r} has {len(tags)} words "
+                    f"and {len(wanted)} tags."
+                )
+        return given
+
     def metrics(self) -> list[Metric]:
         def entity_f1(outputs: Array, labels: Array) -> Scorer:
-            given = self.as_labels(outputs)
-            for row, tags, wanted in zip(outputs, given, labels, strict=True):
-                if len(tags) != len(wanted):
-                    raise InputError(
-                        f"Each word between spaces needs one tag; {row.text[:40]!r} has {len(tags)} words "
-                        f"and {len(wanted)} tags."
-                    )
-            return _f1(*(list(map(self._entities, side)) for side in (given, labels)))
+            return _f1(*(list(map(self._entities, side)) for side in (self._tags_for(outputs, labels), labels)))
 
         return [Metric("entity-f1", entity_f1)]
 
     def confusion(self, outputs: Array, labels: Array) -> Array:
-        predicted, actual = (np.concatenate(list(side)).astype(int) for side in (self.as_labels(outputs), labels))
+        sides = self._tags_for(outputs, labels), labels
+        predicted, actual = (np.concatenate(list(side)).astype(int) for side in sides)
         return confusion_matrix(actual[predicted >= 0], predicted[predicted >= 0], len(self.classes))
 
     def shuffled(self, outputs: Array, generator: np.random.Generator) -> Array:
