@@ -258,6 +258,21 @@ def test_what_is_past_a_limit_is_refused_by_that_limit(saved, name, content, mes
     assert message in refusal(saved(name, content()))
 
 
+@pytest.mark.parametrize(
+    ("name", "start", "line"),
+    [
+        ("a.txt", "", "\n"),
+        ("a.csv", "text\nso fine\n", "\n"),
+        ("a.csv", "text,id\n", '"a\n",'),
+        ("a.conll", "", "a O\n"),
+    ],
+)
+def test_endless_lines_that_make_no_row_are_refused(saved, monkeypatch, name, start, line):
+    monkeypatch.setattr(limits, "MOST_LINES_WITHOUT_A_ROW", 40_000)
+    assert "limit of 40,000 lines" in refusal(saved(name, start + line * 100_000))
+    assert len(read_sample(saved("b.csv", "text\n" + "so fine\n" * 100_000))) == 100_000
+
+
 def test_a_book_in_one_cell_is_read_whole(saved):
     book = 'He said "no", twice.\n' * 160_000
     assert texts_of(saved("a.csv", pd.DataFrame({"id": [1], "text": [book]}).to_csv(index=False))) == [book]

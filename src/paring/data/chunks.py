@@ -51,11 +51,6 @@ def check_columns(count: int) -> None:
         )
 
 
-def check_empty_rows(count: int) -> None:
-    if count > limits.MOST_EMPTY_ROWS:
-        raise InputError(f"it has more empty rows on end than the limit of {limits.MOST_EMPTY_ROWS:,}. Remove them")
-
-
 def rows_in_chunk(columns: int) -> int:
     return min(CHUNK_ROWS, _CHUNK_CELLS // max(columns, 1))
 
@@ -75,6 +70,8 @@ def in_batches(groups: Iterable[list[T]], most: int, lines: Lines | None) -> Ite
         while group is not None:
             yield group
             rows += len(group)
+            if lines:
+                lines.note_row()
             if rows + GROUP_ROWS > most or (lines and lines.characters > start + _CHUNK_CHARACTERS):
                 return
             group = next(unread, None)
@@ -114,7 +111,6 @@ def _without_empty_end(groups: Iterable[list[Row]]) -> Iterator[list[Row]]:
                 waiting = []
             yield group[:end]
         waiting += map(len, group[end:])
-        check_empty_rows(len(waiting))
 
 
 def _is_empty(row: Row) -> bool:

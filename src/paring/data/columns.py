@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from paring.data.images import looks_like_image
 from paring.errors import InputError
@@ -108,6 +110,11 @@ def pick_unnamed_label(table: pd.DataFrame, inputs: list[str]) -> str | None:
     others = {name: table[name].dropna().astype(str) for name in table.columns if name not in inputs}
     repeating = [name for name, cells in others.items() if 0 < cells.nunique() <= len(cells) / 2]
     return repeating[0] if len(repeating) == 1 else None
+
+
+def cells_of(column: pd.Series) -> NDArray[Any]:
+    """With None for each missing one."""
+    return column.astype(object).where(column.notna(), None).to_numpy()
 
 
 def hold_anything(table: pd.DataFrame, names: list[str]) -> bool:

@@ -45,6 +45,7 @@ class Lines:
 
     def __init__(self, file: IO[str]) -> None:
         self.characters = 0
+        self._count = self._count_at_last_row = 0
         self._rest = chain.from_iterable(self._blocks(file))
         self.head = [as_start_of_file(line) for line in islice(self._rest, 1)]
         while len(self.head) < _HEAD_LINES and self.characters < _HEAD_CHARACTERS and (line := next(self._rest, "")):
@@ -53,17 +54,25 @@ class Lines:
     def __iter__(self) -> Iterator[str]:
         return chain(self.head, self._rest)
 
+    def note_row(self) -> None:
+        """Called as rows come of the lines, so that endless empty lines, or an endless row, can be refused."""
+        self._count_at_last_row = self._count
+
     def _blocks(self, file: IO[str]) -> Iterator[list[str]]:
         """Only a block's last line can be long, and no more of that is read than the limit."""
-        count = 0
         while text := file.read(_BLOCK_CHARACTERS):
             text += file.readline(limits.LONGEST_LINE)
             lines = io.StringIO(text, newline="").readlines()
-            count += len(lines)
+            self._count += len(lines)
             self.characters += len(text)
             if len(lines[-1]) > limits.LONGEST_LINE:
                 raise InputError(
-                    f"line {count:,} is over the limit of {limits.LONGEST_LINE:,} characters. Split or remove it"
+                    f"line {self._count:,} is over the limit of {limits.LONGEST_LINE:,} characters. Split or remove it"
+                )
+            if self._count - self._count_at_last_row > limits.MOST_LINES_WITHOUT_A_ROW:
+                raise InputError(
+                    f"it goes on without a whole row for over the limit of {limits.MOST_LINES_WITHOUT_A_ROW:,} lines. "
+                    "Remove its empty lines, or close the quote that is open"
                 )
             check_size(self.characters, limits.LARGEST_FILE)
             yield lines

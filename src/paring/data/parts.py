@@ -43,9 +43,8 @@ class Part:
 
 
 def kept_columns(table: pd.DataFrame, names: Sequence[str], origin: str) -> dict[str, NDArray[Any]]:
-    """Their cells, with None for a missing one."""
     found = [columns.require(table, name, "--keep-column", origin) for name in names]
-    return {name: table[name].to_numpy(object, na_value=None) for name in found}
+    return {name: columns.cells_of(table[name]) for name in found}
 
 
 def read_parts(

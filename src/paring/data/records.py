@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from paring.data import limits
-from paring.data.chunks import CHUNK_ROWS, Chunk, check_columns, check_empty_rows, in_batches, in_groups, rows_in_chunk
+from paring.data.chunks import CHUNK_ROWS, Chunk, check_columns, in_batches, in_groups, rows_in_chunk
 from paring.data.lines import Lines, as_start_of_file, check_size
 from paring.errors import InputError
 
@@ -78,7 +78,7 @@ def _records(lines: Iterable[str]) -> Iterator[_Record]:
     blank_lines = 0
     for number, line in enumerate(lines, 1):
         if not (text := line.strip()):
-            check_empty_rows(blank_lines := blank_lines + 1)
+            blank_lines += 1
             continue
         if blank_lines:
             yield from [_BLANK_LINE] * blank_lines if blank_lines < number - 1 else []

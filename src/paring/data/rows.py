@@ -119,7 +119,7 @@ def read_rows(
     roles, labels = {"images" if images else "text": chosen}, None
     if label and label not in chosen and table[label].notna().any():
         roles["labels"] = [label]
-        labels = table[label].astype(object).where(table[label].notna(), None).to_numpy()
+        labels = columns.cells_of(table[label])
     elif labelled:
         roles["labels"] = []
     rows = rows_of_table(table.reset_index(drop=True), chosen, images, folder, origin)

@@ -60,7 +60,7 @@ def _rows(sheet: Any) -> list[Row]:
         if rows or count_filled(row):
             rows.append(row)
         check_columns(width := max(width, len(row)))
-        if len(rows) * width > limits.MOST_SHEET_CELLS and (row or len(rows) > limits.MOST_EMPTY_ROWS):
+        if len(rows) * width > limits.MOST_SHEET_CELLS and (row or len(rows) > limits.MOST_LINES_WITHOUT_A_ROW):
             raise InputError(
                 f"its sheet spans more than the limit of {limits.MOST_SHEET_CELLS:,} cells. Save it as CSV"
             )
