@@ -178,3 +178,13 @@ def test_numbers_alone_are_printed_exactly(capsys):
     values = np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32) ** 9
     text = printed_results(capsys, *(dict(zip("abc", part, strict=True)) for part in np.split(values, 2, 1)))
     np.testing.assert_array_equal(pd.read_csv(io.StringIO(text), dtype=np.float32), values.T)
+
+
+def test_table_commands_and_estimators_take_the_options_of_a_file(command, tmp_path):
+    rows = [f"{row % 7};{'é' if row % 2 else 'a'};{row % 2}" for row in range(40)]
+    (file := tmp_path / "a.csv").write_text("\n".join(rows), "cp1252")
+    encoder = paring.ScarfEncoder(encoding="cp1252", no_header=True, pretrain_steps=1, width=8, depth=1).fit(file)
+    assert len(encoder.transform(file)) == 40
+    options = ["table", "fit", file, "--encoding", "cp1252", "-o", tmp_path / "out", "--target"]
+    assert "--no-header" in command(*options, "3")[2]
+    assert "it has 'column 1', 'column 2', 'column 3'" in command(*options, "4", "--no-header")[2]

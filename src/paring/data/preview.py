@@ -39,8 +39,8 @@ def preview(origin: str, table: "pd.DataFrame", roles: Mapping[str, list[str]]) 
     choices += [f"no {role}" for role, names in roles.items() if not names]
     chosen = [name for names in roles.values() for name in names]
     row = int(table[chosen[0]].notna().to_numpy().argmax())
-    first = table[chosen[:_MOST_COLUMNS]].iloc[row : row + 1].to_numpy(object, na_value=None)[0]
-    cells = [_shown(cell) for cell in first]
+    first = [table[name].iloc[row : row + 1] for name in chosen[:_MOST_COLUMNS]]
+    cells = [_shown(cell.iloc[0]) if cell.count() else "(empty)" for cell in first]
     listener(f"Reading {origin}: {'; '.join(choices)}.", ", ".join(cells) + ", ..." * (len(chosen) > len(cells)))
 
 
@@ -55,7 +55,5 @@ def _shown(cell: Any) -> str:
         cell = cell["bytes"]
     if isinstance(cell, bytes | bytearray):
         return f"({len(cell):,} bytes)"
-    if cell is None:
-        return "(empty)"
     text = str(cell)
     return repr(text[:_MOST_CHARACTERS]) + "..." * (len(text) > _MOST_CHARACTERS)

@@ -23,6 +23,7 @@ from sklearn.utils import check_array, check_consistent_length, check_random_sta
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from paring.data.header import FileOptions
 from paring.data.tables import Table, is_polars
 from paring.errors import InputError
 from paring.report.tables import TableReport
@@ -62,6 +63,8 @@ class _Scarf(BaseEstimator):  # type: ignore[misc]
         pretrain_steps: int | None = None,
         categorical: Any = None,
         group: str | int | bool | None = None,
+        encoding: str | None = None,
+        no_header: bool = False,
         random_state: Any = None,
     ) -> None:
         self.preset = preset
@@ -76,6 +79,8 @@ class _Scarf(BaseEstimator):  # type: ignore[misc]
         self.pretrain_steps = pretrain_steps
         self.categorical = categorical
         self.group = group
+        self.encoding = encoding
+        self.no_header = no_header
         self.random_state = random_state
 
     @property
@@ -129,7 +134,7 @@ class _Scarf(BaseEstimator):  # type: ignore[misc]
         if not (isinstance(X, pd.DataFrame | os.PathLike | str) or is_polars(X)):
             X = np.asarray(X, object) if isinstance(X, list) else X  # or numbers beside text would become text
             X = check_array(X, dtype=None, ensure_all_finite=False, input_name=name, estimator=self)
-        return Table.of(X, name)
+        return Table.of(X, name, FileOptions(self.encoding, self.no_header))
 
 
 class ScarfEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Scarf):  # type: ignore[misc]
@@ -181,6 +186,8 @@ class _Supervised(_Scarf):
         categorical: Any = None,
         group: str | int | bool | None = None,
         minus_one: str = "auto",
+        encoding: str | None = None,
+        no_header: bool = False,
         random_state: Any = None,
     ) -> None:
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
