@@ -161,6 +161,8 @@ def test_subfolders_that_are_no_classes_are_no_labels_and_compress_takes_a_visio
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 128}
     model = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, image_size=32, patch_size=8))
     processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
-    report = paring.compress(models.stirred(model), photos, image_processor=processor, time="15s", max_drop=50).report
+    pixels = processor([photo(seed) for seed in range(30)], return_tensors="pt")
+    models.stirred(model).classifier.bias.data -= model(**pixels).logits.detach().mean(0)  # so that its answers vary
+    report = paring.compress(model, photos, image_processor=processor, time="15s", max_drop=50).report
     assert report.quality.metric == "agreement"
     assert report.candidates[-1].quality.closeness["KL divergence, nats"] < 1
