@@ -82,7 +82,8 @@ def read_json(folder: Path | None, name: str) -> Any:
 def _snapshot(location: Location, weights: bool) -> Path:
     try:
         # The download would wait without end for a hub that doesn't answer.
-        huggingface_hub.model_info(location.name, revision=location.revision or "main", timeout=_SECONDS_FOR_THE_HUB)
+        hub = huggingface_hub.HfApi()
+        hub.model_info(location.name, revision=location.revision or "main", timeout=_SECONDS_FOR_THE_HUB)
         return Path(
             huggingface_hub.snapshot_download(
                 location.name,
