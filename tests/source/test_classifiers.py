@@ -34,6 +34,16 @@ def test_one_output_goes_through_a_sigmoid_unless_it_is_a_regression(tmp_path, p
     assert_as_piped(opened(saved(tmp_path, model)), model)
 
 
+def test_an_output_folder_scores_through_the_sigmoid_and_still_gives_logits(tmp_path):
+    model = small("BertForSequenceClassification", num_labels=1)
+    options = {"weight_bits": 8, "activation_bits": None, "effort": "none", "max_drop": 100}
+    served = paring.load(
+        paring.quantize(saved(tmp_path, model), models.reviews(120)[0], **options).save(tmp_path / "out")
+    )
+    np.testing.assert_allclose(served.predict(TEXTS), [row[0]["score"] for row in piped(model)], atol=0.005)
+    np.testing.assert_allclose(served.outputs(TEXTS), logits_of(model), atol=0.02)
+
+
 def test_a_subclass_keeps_its_labels_and_is_multi_label():
     class Own(transformers.BertForSequenceClassification):
         pass

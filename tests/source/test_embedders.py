@@ -44,6 +44,14 @@ def test_residual_dense_layers_and_a_truncated_vector(tmp_path):
     np.testing.assert_allclose(opened(folder).predict(), their_embeddings(folder), atol=1e-5)
 
 
+@pytest.mark.parametrize(("name", "length"), [("sentence_bert_config.json", 30), ("sentence_roberta_config.json", 8)])
+def test_the_length_in_the_models_settings_outranks_the_tokenizers(tmp_path, name, length):
+    folder = embedder(tmp_path)
+    change(folder / "tokenizer_config.json", model_max_length=16)
+    change((folder / "sentence_bert_config.json").rename(folder / name), max_seq_length=length)
+    np.testing.assert_allclose(opened(folder).predict(), their_embeddings(folder), atol=1e-5)
+
+
 def test_lower_casing_is_in_the_saved_tokenizer(tmp_path):
     cased = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(models.VOCABULARY)}, do_lower_case=False)
     folder = embedder(tmp_path, tokenizer=cased)

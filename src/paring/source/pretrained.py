@@ -172,8 +172,10 @@ def _describe(model: Any, name: str, kind: Kind, folder: Path | None, tokenizer:
         return replace(source, task="answers" if kind == "answerer" else "tokens")
     if kind == "embedder" or is_cross_encoder(folder):
         settings = read_settings(folder)
-        lower = settings.lower_case and tokenizer is not None
-        source = replace(source, sentence=settings, tokenizer=lower_cased(tokenizer) if lower else tokenizer)
+        if tokenizer is not None:
+            tokenizer.model_max_length = max(tokenizer.model_max_length, settings.max_length or 0)
+            tokenizer = lower_cased(tokenizer) if settings.lower_case else tokenizer
+        source = replace(source, sentence=settings, tokenizer=tokenizer)
     if kind == "embedder":
         embedder = read_embedder(model, folder).eval()
         origin = replace(origin, pooling=embedder.pooling)

@@ -14,7 +14,8 @@ from paring.runtime.manifest import Dense, Pooling
 from paring.source.hub import MODULES_FILE, file_in, read_json
 from paring.source.sentence import MEAN_POOLING, Embedder
 
-_MODEL_SETTINGS, _ENCODER_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
+_MODEL_SETTINGS = "config_sentence_transformers.json"
+_ENCODER_SETTINGS = "sentence_*_config.json"  # "bert", or in older models the encoder's family
 # By the names in older files, in the order in which their vectors are joined.
 _MODES = {
     "pooling_mode_cls_token": "cls",
@@ -74,7 +75,7 @@ def read_settings(folder: Path | None) -> SentenceSettings:
     )
     encoder = _read(
         encoder_folder(folder),
-        _ENCODER_SETTINGS,
+        min((file.name for file in encoder_folder(folder).glob(_ENCODER_SETTINGS)), default=""),
         {"max_seq_length", "do_lower_case", "unpad_inputs"},
         {
             "transformer_task": ["feature-extraction", "sequence-classification"],

@@ -67,6 +67,11 @@ class Source:
             return [note]
         return []
 
+    @property
+    def default_length(self) -> int:
+        """The tokens at which a text is cut, without `--max-length`."""
+        return min(filter(None, (self.sentence.max_length, self.positions(None))), default=_DEFAULT_MAX_LENGTH)
+
     def encoder(self, rows: Rows, max_length: int | None) -> Encoder:
         """How these rows become the module's inputs."""
         if self.table:
@@ -127,7 +132,8 @@ class Source:
         return prompt_encoder(backend, inputs)
 
     def _text_encoder(self, rows: Rows, max_length: int | None) -> TextEncoder:
-        backend, limit = self._backend(), self.positions(max_length)
+        backend = self._backend()
+        self.positions(max_length)
         pairs, places = len(rows.inputs) == 2, task_named(self.task).reads_places if self.task else False
         if isinstance(self.inputs, TextInputs):
             length = max_length or self.inputs.max_length
@@ -136,7 +142,7 @@ class Source:
             raise InputError(f"The tokenizer of {self.origin.name} has no padding token. Set its pad_token.")
         inputs = TextInputs(
             self._text_input_names(),
-            max_length or min(filter(None, (self.sentence.max_length, limit)), default=_DEFAULT_MAX_LENGTH),
+            max_length or self.default_length,
             self.tokenizer.pad_token_id,
             pad_left=self.tokenizer.padding_side == "left",
             pairs=pairs,

@@ -130,12 +130,12 @@ def _sentence_reference(source: Source, class_name: str, task: Task) -> Referenc
         model = getattr(sentence_transformers, class_name)(
             str(source.sentence_folder), device="cpu", local_files_only=True, model_kwargs=loading
         )
-    own_length = model.max_seq_length
 
     def outputs(rows: Rows, encoder: Encoder) -> list[Array]:
         assert isinstance(encoder, TextEncoder)
-        if encoder.inputs.max_length != own_length:  # --max-length
-            model.max_seq_length = encoder.inputs.max_length
+        length = encoder.inputs.max_length
+        # By default it allows as many tokens as the model has positions, even where the first of those are reserved.
+        model.max_seq_length = min(length, model.max_seq_length) if length == source.default_length else length
         chosen = None if encoder.inputs.prompt == source.sentence.default_prompt else encoder.inputs.prompt
         settings: dict[str, Any] = {"batch_size": 1, "show_progress_bar": False, "prompt_name": chosen}
         columns = [column.tolist() for column in rows.inputs.values()]
