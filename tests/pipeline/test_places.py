@@ -75,7 +75,7 @@ def answerer(tmp_path_factory):
     [
         ("B-X I-X O I-X B-X I-Y", [(0, 1, "X"), (3, 3, "X"), (4, 4, "X"), (5, 5, "Y")]),
         ("S-X B-X E-X I-X", [(0, 0, "X"), (1, 2, "X"), (3, 3, "X")]),
-        ("NOUN NOUN SYM", [(0, 0, "NOUN"), (1, 1, "NOUN"), (2, 2, "SYM")]),
+        ("NOUN NOUN SYM", [(0, 1, "NOUN"), (2, 2, "SYM")]),
     ],
 )
 def test_tags_become_entities(tags, found):
