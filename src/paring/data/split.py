@@ -18,7 +18,7 @@ _AMPLE_TEST_ROWS = 300  # which can prove a floor of 1 point; up to half of a sm
 _FEWEST_VALIDATION_ROWS, _MOST_VALIDATION_ROWS = 12, 3000
 # Hours of training see less text than this, so of a larger file a random sample serves as well.
 _MOST_CHARACTERS = 20_000_000
-_MOST_IMAGES, _USUAL_PIXELS = 10_000, 224 * 224  # of smaller ones, up to ten times as many
+_MOST_IMAGES, USUAL_PIXELS = 10_000, 224 * 224  # of smaller ones, up to ten times as many
 # Words, and single characters of the scripts that don't separate words.
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+")
 
@@ -37,7 +37,7 @@ def split_rows(
     evaluation: Rows | None,
     generator: np.random.Generator,
     running_text: bool = False,
-    pixels: int = _USUAL_PIXELS,
+    pixels: int = USUAL_PIXELS,
 ) -> Split:
     """Rows of `running_text` are joined into passages later. `pixels` are those that the model takes of an image."""
     given: list[set[int]] = []
@@ -104,7 +104,7 @@ def to_judge(rows: Rows, generator: np.random.Generator) -> Rows:
 
 def _sample(rows: Rows, generator: np.random.Generator, pixels: int) -> Rows:
     if rows.is_images:
-        most = int(_MOST_IMAGES * np.clip(_USUAL_PIXELS / pixels, 1, 10))
+        most = int(_MOST_IMAGES * np.clip(USUAL_PIXELS / pixels, 1, 10))
         return rows.take(np.sort(generator.permutation(len(rows))[:most]))
     if not rows.is_text:
         return rows

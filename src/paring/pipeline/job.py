@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paring.data.rows import Rows, one_by_one, read_rows
-from paring.data.split import FEWEST_TEST_ROWS, Split, split_rows, to_judge
+from paring.data.split import FEWEST_TEST_ROWS, USUAL_PIXELS, Split, split_rows, to_judge
 from paring.errors import InputError
 from paring.evaluation.verdict import with_labels
 from paring.graph.capture import Batch
@@ -104,8 +104,8 @@ def prepare(
         train, validation, test = map(encoder.passages, (pieces.train, pieces.validation, pieces.test))
         split = replace(pieces, train=train, validation=validation, test=to_judge(test, generator), sampled=0)
     else:
-        sizes = {"pixels": math.prod(encoder.inputs.size)} if isinstance(encoder, ImageEncoder) else {}
-        split = split_rows(rows, None if given is None else to_judge(given, generator), generator, **sizes)
+        pixels = math.prod(encoder.inputs.size) if isinstance(encoder, ImageEncoder) else USUAL_PIXELS
+        split = split_rows(rows, None if given is None else to_judge(given, generator), generator, pixels=pixels)
     task = choose_task(source, options.task, encoder, split.train)
     if task.reads_places and source.task != task.name:
         source = replace(source, task=task.name)
