@@ -16,8 +16,8 @@ def word_numbers(encoding: Encoding, text: str, sequence: int = 0) -> list[int]:
     Some tokenizers take a whole text as one word, or all that lies between two spaces. So a word also ends at each
     space, and in a script without spaces each token is a word.
     """
-    owners = encoding.sequence_ids
-    given = [word if owner == sequence else -1 for word, owner in zip(encoding.word_ids, owners, strict=True)]
+    owned = zip(encoding.word_ids, encoding.sequence_ids, strict=True)
+    given = [word if word is not None and owner == sequence else -1 for word, owner in owned]
     if max(given, default=0) > 0 and (text.isascii() or not _UNSPACED.search(text)):
         return given
     numbers: list[int] = []

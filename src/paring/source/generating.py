@@ -19,7 +19,7 @@ _NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "length_penalty": 1, "tem
 
 
 def read_rules(settings: Any) -> LogitRules:
-    given = {rule.name: getattr(settings, rule.name, None) for rule in fields(LogitRules)}
+    given: dict[str, Any] = {rule.name: getattr(settings, rule.name, None) for rule in fields(LogitRules)}
     given = {name: value for name, value in given.items() if value is not None}
     for name in ("eos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens"):
         given[name] = np.atleast_1d(given.get(name, [])).tolist()
