@@ -102,6 +102,7 @@ def test_groups_are_given_as_a_column_or_as_values(orders, quick):
     by_values = paring.ScarfClassifier(**quick).fit(rows[["amount"]], labels, groups=rows.batch)
     assert by_column.report_.validation.groups == by_values.report_.validation.groups == 20
     np.testing.assert_array_equal(by_column.predict_proba(rows[["amount"]]), by_values.predict_proba(rows[["amount"]]))
+    assert len(set(read_problem(Table.of(rows), None, Table.of(rows[["amount"]]), Reading(group=0), 0).groups)) == 21
     for groups, message in ((rows.batch[:7], "one value for each of the 120 rows"), (labels, "at least 5 of them")):
         with pytest.raises(InputError, match=message):
             paring.ScarfClassifier(**quick).fit(rows, labels, groups=groups)

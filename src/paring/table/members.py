@@ -20,6 +20,7 @@ VOTE_FLOOR = 0.02  # added to a forest's share of votes, so that its logarithm i
 _MOST_ROWS = 20_000
 _MOST_BOOSTED_CELLS = 20_000_000
 _MOST_LEAVES = 1024
+_SPLIT_CANDIDATES = 14  # with fewer, a branch often ends early because each would leave too small a leaf
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,11 @@ def fit_linear(examples: Examples, generator: np.random.Generator) -> Linear:
 def fit_forest(examples: Examples, generator: np.random.Generator, final: bool) -> Forest:
     """Extremely randomised trees. A fold needs fewer of them than the `final` model."""
     examples = examples.sample(_MOST_ROWS, generator)
+    least_share = 0.25 if examples.classes else 0.5
     kind = ensemble.ExtraTreesClassifier if examples.classes else ensemble.ExtraTreesRegressor
     model = kind(
         (150 if len(examples) <= 2000 else 75) // (1 if final else 3),
-        max_features=max(0.25 if examples.classes else 0.5, examples.features.shape[1] ** -0.5),
+        max_features=float(np.clip(_SPLIT_CANDIDATES / examples.features.shape[1], least_share, 1)),
         max_leaf_nodes=_MOST_LEAVES,
         min_samples_leaf=FEWEST_GROUPS,
         random_state=generator.integers(2**31),

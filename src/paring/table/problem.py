@@ -67,12 +67,15 @@ def read_problem(table: Table, targets: Targets | None, extra: Table | None, rea
     if not kept:
         raise InputError(f"{table.origin} has no column left to learn from.")
     order = [name for name in first.columns if name != (targets and targets.column)]
-    sample, sizes = _sample(tables, kept, order)
+    given = _given_group(first, targets, reading, table.origin)
+    sample, sizes = _sample(tables, [name for name in kept if name != given], order)
     if len(sample) < 2:
         raise InputError(f"Learning needs at least 2 rows; {table.origin} has 1 sample.")
     if targets and len(targets.present) != sizes[0]:
         raise InputError(f"Each row needs a target, or a missing one; got {len(targets.present)} for {sizes[0]} rows.")
-    column = _group_column(first, sample[sample.index < sizes[0]], targets, reading, sizes[0], table.origin)
+    column = GroupColumn(given) if given else None
+    if not given and reading.group is not False and reading.groups is None:
+        column = _found_group(sample[sample.index < sizes[0]], targets, sizes[0])
     membership = by_column(column, tables, order) if column else None
     if reading.groups is not None:
         membership = by_values(reading.groups, sizes)
@@ -117,18 +120,20 @@ def _sample(tables: list[Table], kept: list[str], order: list[str]) -> tuple[pd.
     return sample.set_index(_ROW_NUMBER), sizes
 
 
-def _group_column(
-    first: pd.DataFrame, sample: pd.DataFrame, targets: Targets | None, reading: Reading, rows: int, origin: str
-) -> GroupColumn | None:
+def _given_group(first: pd.DataFrame, targets: Targets | None, reading: Reading, origin: str) -> str | None:
+    if reading.group is None or isinstance(reading.group, bool):
+        return None
+    if reading.groups is not None:
+        raise InputError(f"Groups come from a column or from values; got both {reading.group!r} and groups.")
+    (name,) = _named(first, [reading.group], "--group", origin)
+    if targets and name == targets.column:
+        raise InputError(f"The target {name!r} can't name the groups. Give --group a column such as the customer.")
+    return name
+
+
+def _found_group(sample: pd.DataFrame, targets: Targets | None, rows: int) -> GroupColumn | None:
     """`sample` is of the first table, which has so many `rows`."""
-    if reading.group is not None and not isinstance(reading.group, bool):
-        if reading.groups is not None:
-            raise InputError(f"Groups come from a column or from values; got both {reading.group!r} and groups.")
-        (name,) = _named(first, [reading.group], "--group", origin)
-        if targets and name == targets.column:
-            raise InputError(f"The target {name!r} can't name the groups. Give --group a column such as the customer.")
-        return GroupColumn(name)
-    if reading.group is False or reading.groups is not None or sample.empty:
+    if sample.empty:
         return None
     labels = np.full(rows, np.nan)
     if targets:
