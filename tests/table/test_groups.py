@@ -151,4 +151,4 @@ def test_no_interval_has_an_error_fall_by_more_than_all_of_it(wrong):
 
 def test_intervals_count_groups_and_not_their_rows():
     widths = [np.ptp(intervals((24, 48), np.arange(120) // size)[0]) for size in (1, 4)]
-    assert widths == pytest.approx([2 * 1.645 * 40 / np.sqrt(count) for count in (120, 30)], rel=0.15)
+    assert widths == pytest.approx([2 * 1.645 * 40 / np.sqrt(count / 2) for count in (120, 30)], rel=0.15)

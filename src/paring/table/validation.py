@@ -12,6 +12,8 @@ from paring.table.sharing import count_groups, renumbered
 
 _PARTS = 5
 _RESAMPLES = 400
+# Each fold is trained on the others, which can double the variance of the error. So a group counts as half of one.
+_GROUP_WEIGHT = 0.5
 
 
 def validate(scores: dict[str, Scores], shares: dict[str, float], held: Examples, folds: int) -> Validation:
@@ -73,7 +75,7 @@ def _plausible_errors(misses: NDArray[Any], held: Examples, side: int) -> NDArra
     """
     generator, groups = np.random.default_rng(0), renumbered(held.groups)
     sizes = np.bincount(groups)
-    weights = generator.exponential(size=(_RESAMPLES, len(sizes)))
+    weights = generator.gamma(_GROUP_WEIGHT, size=(_RESAMPLES, len(sizes)))
     prior = sizes.mean() * generator.gamma(0.5, size=(_RESAMPLES, 2))
     usual_miss = 1.0 if held.classes else float(misses.mean()) or np.finfo(float).tiny
     missed = weights @ np.bincount(groups, misses) + usual_miss * prior[:, side]
