@@ -132,14 +132,17 @@ def test_modes_are_kept_and_new_files_get_the_manifests(quantized, tmp_path):
 
 
 @pytest.mark.parametrize("output", ["model", "model/", "link", "other/../model"])
-@pytest.mark.parametrize("job", ["quantize", "compress", "experts", "student"])
+@pytest.mark.parametrize("job", ["quantize", "compress", "experts", "student", "subfolder"])
 def test_a_source_is_refused_as_the_output_before_any_work(command, reviews, tmp_path, monkeypatch, job, output):
     monkeypatch.chdir(tmp_path)
     model = shutil.copytree(STORED / "classifier", tmp_path / "model")
     Path("link").symlink_to("model")
     Path("other").mkdir()
-    models_named = ("distill", "no-such-teacher", "--student", model) if job == "student" else (job, model)
-    status, _, said = command(*models_named, "--data", reviews, "-o", output)
+    indirect = {
+        "student": ("distill", "no-such-teacher", "--student", model),
+        "subfolder": ("quantize", tmp_path, "--subfolder", "model"),
+    }
+    status, _, said = command(*indirect.get(job, (job, model)), "--data", reviews, "-o", output)
     assert (status, "would replace the model that it is made from" in said) == (2, True)
     assert contents(model) == contents(STORED / "classifier")
 

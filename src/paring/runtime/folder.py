@@ -47,8 +47,10 @@ def _check_links(folder: Path) -> None:
 
 def source_folders(model: object, options: Options) -> list[Path]:
     """The folders that a job's model and its student are read from."""
-    names = (model, options.student if isinstance(options, DistillOptions) else None)
-    return [Path(name).resolve() for name in names if isinstance(name, str | os.PathLike) and Path(name).is_dir()]
+    student = options.student if isinstance(options, DistillOptions) else None
+    named = [(model, options.subfolder or ""), (student, "")]
+    paths = [Path(name, subfolder) for name, subfolder in named if isinstance(name, str | os.PathLike)]
+    return [path.resolve() for path in paths if path.is_dir()]
 
 
 def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
