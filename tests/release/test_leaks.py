@@ -11,7 +11,7 @@ from torch import nn
 
 import paring
 
-FOUR_BITS = {"weight_bits": 4, "effort": "none"}
+FOUR_BITS = {"weight_bits": 4, "effort": "none", "time": "1s"}
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def reviews(tmp_path):
 
 @pytest.mark.parametrize(
     ("job", "options"),
-    [("compress", {"time": "2s"}), ("distill", {"time": "2s"}), ("to_experts", {"refine": "0s"})],
+    [("compress", {"time": "1s"}), ("distill", {"time": "1s"}), ("to_experts", {"refine": "0s", "time": "1s"})],
 )
 def test_a_classifiers_output_holds_no_marker(classifier_folder, reviews, tmp_path, job, options):
     out = getattr(paring, job)(classifier_folder, reviews, **options).save(tmp_path / "out")
@@ -60,7 +60,7 @@ class Accounts(nn.Module):
 def test_a_modules_output_holds_no_value_and_its_run_folder_has_the_rows(tmp_path):
     amounts, accounts = torch.randn(300, 4), torch.randint(1000, (300,))
     accounts[:20], amounts[:, 0] = leaks.NUMBERS
-    result = paring.quantize(Accounts().eval(), {"amounts": amounts, "account": accounts}, weight_bits=2, effort="none")
+    result = paring.quantize(Accounts().eval(), {"amounts": amounts, "account": accounts}, **FOUR_BITS)
     assert leaks.leaks(result.save(tmp_path / "out")) == []
     assert "7.352e+03" in (result.run_folder / "disagreements.html").read_text()
 

@@ -109,7 +109,7 @@ def test_a_volume_in_a_read_only_folder_is_written(classifier_folder, reviews, t
     (tmp_path / "root/out").mkdir(parents=True)
     mounts = 'mount --bind -o ro root root && mount --bind volume root/out && exec "$@"'
     quantize = [sys.executable, "-m", "paring.cli", "quantize", classifier_folder, "--data", reviews]
-    quantize += ["-o", "root/out", "--effort", "none", "--time", "10s", "--json"]
+    quantize += ["-o", "root/out", "--effort", "none", "--time", "1s", "--json"]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     said = subprocess.check_output(
         ["unshare", "-rm", "sh", "-c", mounts, "sh", *quantize], cwd=tmp_path, env=environment
@@ -150,7 +150,7 @@ def test_a_source_is_refused_as_the_output_before_any_work(command, reviews, tmp
 def test_a_result_is_not_saved_over_its_source(reviews, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = shutil.copytree(STORED / "classifier", tmp_path / "model")
-    result = paring.quantize("model", reviews, effort="none")
+    result = paring.quantize("model", reviews, effort="none", time="1s")
     monkeypatch.chdir(model)
     with pytest.raises(paring.InputError, match="would replace the model"):
         result.save(".")
