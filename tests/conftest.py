@@ -1,9 +1,11 @@
+import math
 import os
 import secrets
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import models
 import pandas as pd
@@ -15,6 +17,7 @@ from waiting import until
 import paring
 from paring.cli import app
 from paring.runtime.timing import Speed
+from paring.train.schedule import Schedule, Steps
 from paring.tuning.tether import tethered
 
 
@@ -28,33 +31,76 @@ def _brief_timings():
     """No test hangs on a measured time, so none waits for a good one."""
     with pytest.MonkeyPatch.context() as patch:
         for name in (
-            "budgets._TIMING_SECONDS",
-            "dispatch._SECONDS",
-            "distill._MOST_TIMING_SECONDS",
-            "evaluate._TIMING_SECONDS",
-            "experts._TIMING_SECONDS",
-            "formats._SECONDS",
-            "latency._SECONDS_EACH",
-            "quantize._TIMING_SECONDS",
+            "experts.dispatch._SECONDS",
+            "passes.budgets._TIMING_SECONDS",
+            "passes.latency._SECONDS_EACH",
+            "pipeline.checking._MOST_TIMING_SECONDS",
+            "pipeline.evaluate._TIMING_SECONDS",
         ):
-            patch.setattr(f"paring.pipeline.{name}", 0.05)
-        patch.setattr("paring.pipeline.pricing._SECONDS_FOR_A_KERNEL", 0.0)
-        patch.setattr("paring.pipeline.formats._time_products", usual_times)
+            patch.setattr(f"paring.{name}", 0.05)
+        patch.setattr("paring.passes.pricing._SECONDS_FOR_A_KERNEL", 0.0)
+        for module in ("pipeline.compress", "cascade.passes"):
+            patch.setattr(f"paring.{module}.time_serving", times_by_weights)
         yield
 
 
-def usual_times(network, job, formats, scratch):
-    return {it: 1.0 if it is None else 0.6 if it.group else 0.3 for it in formats}
+def speed(milliseconds):
+    return Speed(1, milliseconds, milliseconds, milliseconds, 1000 / milliseconds, 1)
 
 
-@pytest.fixture
-def later_is_faster(monkeypatch):
+def times_by_weights(sessions, *_):
+    """In place of timing files: each weight of a layer takes a nanosecond, or less in integers."""
+
+    def milliseconds(file):
+        floats, integers = models.layer_weights(file)
+        return 1e-6 * (100 + floats + 0.4 * integers)
+
+    return {file: [speed(milliseconds(file))] for file in sessions}
+
+
+@pytest.fixture(scope="session")
+def fixed_steps():
+    """Within this, no stretch of training depends on the clock: each has the steps given for the end of its name.
+
+    Other numbers of the schedule can be fixed the same way. The run needs an ample `time`.
+    """
+
+    @contextmanager
+    def fixing(fixed):
+        def given(name):
+            return next((value for end, value in fixed.items() if name.endswith(end)), None)
+
+        numbers = Schedule.numbers
+
+        def fixed_numbers(schedule, name, measure):
+            return numbers(schedule, name, measure if given(name) is None else lambda: [given(name)])
+
+        def steps(schedule, name, deadline, most=math.inf, start=0.0):
+            schedule.values[schedule.prefix + name] = [0, total := min(most, given(name) or 0), total]
+            return Steps(total)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Schedule, "numbers", fixed_numbers)
+            patch.setattr(Schedule, "steps", steps)
+            yield
+
+    return fixing
+
+
+@pytest.fixture(scope="session")
+def faster_by_rank():
     """The tests' models are too small for real timings to rank them the same way on every machine."""
 
     def timings(sessions, *_):
-        return {file: [Speed(1, 1 / 2**rank, 1.0, 1.0, 1)] for rank, file in enumerate(sessions)}
+        return {candidate: [speed(1 / 2**rank)] for rank, candidate in enumerate(sessions)}
 
-    monkeypatch.setattr("paring.pipeline.checking.time_serving", timings)
+    return lambda: mock.patch("paring.pipeline.checking.time_serving", timings)
+
+
+@pytest.fixture
+def later_is_faster(faster_by_rank):
+    with faster_by_rank():
+        yield
 
 
 @pytest.fixture

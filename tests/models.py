@@ -4,7 +4,9 @@ import copy
 import itertools
 import math
 import random
+from collections import Counter
 
+import onnx_ir as ir
 import torch
 import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
@@ -12,6 +14,10 @@ from torch import nn
 
 from paring.export.onnx_file import Exporter
 from paring.graph.capture import capture
+from paring.graph.layers import Convolution, Product
+from paring.quantization.calibrate import calibrate_network
+from paring.quantization.tables import integer_table, large_tables
+from paring.runtime.recipe import INT8
 from paring.runtime.session import Session
 
 GOOD = [f"good{number}" for number in range(8)]
@@ -153,6 +159,30 @@ def captured(model, example=None):
 
 def exported(original, network, folder, example=None):
     return Exporter(original, example or batch(8, 3, 5), "logits").write(network, folder / "model.onnx")
+
+
+def quantize_products(network, batches, precision=INT8):
+    """Round the convolutions and the large matrix products to integers, in place."""
+    products = network.find(Product).items()
+    large = [path for path, it in products if isinstance(it, Convolution) or it.weight.numel() >= 4096]
+    calibrate_network(network, batches, dict.fromkeys(large, precision))
+
+
+def quantize_tables(network, bits, token_counts=None):
+    for path, table in large_tables(network).items():
+        network.set_submodule(path, integer_table(table, bits, token_counts))
+
+
+def layer_weights(file):
+    """How many weights a file's layers multiply by, in float and in integers. Embedding tables don't count."""
+    model = ir.load(file)
+    counts = Counter()
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        if any(word in node.op_type for word in ("MatMul", "Gemm", "Conv")):
+            weights = (value.const_value for value in node.inputs if value is not None and value.const_value)
+            is_float = node.op_type in ("MatMul", "Gemm", "Conv")
+            counts[is_float] += max((weight.size for weight in weights), default=0)
+    return counts[True], counts[False]
 
 
 def run_file(path, inputs):

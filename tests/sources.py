@@ -10,7 +10,7 @@ import transformers
 
 from paring.data.rows import text_rows
 from paring.graph.calling import Flat
-from paring.pipeline.original import captured, choose_task
+from paring.passes.original import captured, choose_task
 from paring.runtime.encoders import run_rows
 from paring.source.opening import open_source
 from paring.train.devices import to_batch

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from paring.cli.demo import demo_sentences
+from paring.cli.demo import demo_pairs
 from paring.report.page import render_page
 
 
@@ -62,7 +62,7 @@ def test_bad_input_is_refused_in_one_line_before_any_long_work(
     command, classifier_folder, review_files, tmp_path, monkeypatch, change, message
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("paring.pipeline.start.export_original", None)
+    monkeypatch.setattr("paring.pipeline.run.export_original", None)
     Path("few.txt").write_text("one row\nanother row\n")
     Path("renamed.csv").write_text(review_files[1].read_text().replace("sweet", "happy"))
     Path("taken").mkdir()
@@ -89,4 +89,4 @@ def test_the_output_holds_no_pickle_and_telemetry_is_off(output):
 
 
 def test_the_demo_has_enough_text():
-    assert len(demo_sentences()) > 1000
+    assert len(demo_pairs()) > 1000

@@ -11,12 +11,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
+    from paring.api import compress, distill, quantize, to_experts
     from paring.hardware.profile import profile
-    from paring.pipeline.compress import compress
-    from paring.pipeline.distill import distill
     from paring.pipeline.evaluate import evaluate
-    from paring.pipeline.experts import to_experts
-    from paring.pipeline.quantize import quantize
     from paring.pipeline.result import Result
     from paring.runtime.predictor import Predictor, load
     from paring.source.reopen import load_torch
@@ -46,12 +43,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compress": "paring.pipeline.compress",
-    "distill": "paring.pipeline.distill",
+    "compress": "paring.api",
+    "distill": "paring.api",
     "profile": "paring.hardware.profile",
     "evaluate": "paring.pipeline.evaluate",
-    "quantize": "paring.pipeline.quantize",
-    "to_experts": "paring.pipeline.experts",
+    "quantize": "paring.api",
+    "to_experts": "paring.api",
     "Result": "paring.pipeline.result",
     "Predictor": "paring.runtime.predictor",
     "load": "paring.runtime.predictor",

@@ -15,11 +15,14 @@ _DURATION = re.compile(r"(\d+(?:\.\d+)?) *([smh])")
 _GROUP_SIZES = (16, 32, 64, 128, 256)
 EFFORTS = {"none": 0, "low": 50, "medium": 300, "high": 2000}  # the most steps of retraining for each block
 RouterKind = Literal["flat", "tree", "chain"]
+Command = Literal["compress", "distill", "quantize", "experts"]
 ATTENTION = "attention"  # the --student that Paring designs itself
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    command: ClassVar[Command]
+
     max_drop: float | None = None  # in points of the metric; None takes the metric's own default
     metric: str | Callable[[Any, Any], float] | None = None
     strict: bool = False
@@ -64,6 +67,12 @@ class Options:
         return math.inf if self.time is None else seconds_of(self.time, "--time")
 
     @property
+    def limits(self) -> dict[str, float]:
+        """The budgets that were given."""
+        names = ("parameters", "size", "memory", "latency", "latency_p95", "speedup")
+        return {name: value for name in names if (value := getattr(self, name, None)) is not None}
+
+    @property
     def needs_labels(self) -> str | None:
         """The option that can't do without labels on the training rows, if there is one."""
         return None
@@ -84,21 +93,15 @@ class BudgetOptions(Options):
         super().__post_init__()
         for name, value in self.limits.items():
             if not 0 < value < math.inf:
-                raise InputError(f"--{name} must be more than zero; got {value}.")
-
-    @property
-    def limits(self) -> dict[str, float]:
-        """The budgets that were given."""
-        names = ("parameters", "size", "memory", "latency", "speedup")
-        return {name: value for name in names if (value := getattr(self, name, None)) is not None}
-
-    def excess(self, name: str, value: float) -> float:
-        """How many times over that budget a model with this value is."""
-        return self.limits[name] / value if name == "speedup" else value / self.limits[name]
+                raise InputError(f"--{name.replace('_', '-')} must be more than zero; got {value}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompressOptions(BudgetOptions):
+    command = "compress"
+
+    latency_p95: float | None = None
+    no_cascade: bool = False
     recipe: str | Path | None = None
     portable: bool = False
     ray: str | None = None
@@ -106,6 +109,8 @@ class CompressOptions(BudgetOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeOptions(Options):
+    command = "quantize"
+
     weight_bits: int = 4
     activation_bits: int | str | None = 8  # "float" or None leaves them as they are
     group_size: int | None = None  # None: 64 for language models and float activations, else no groups
@@ -151,6 +156,7 @@ class Sparsity:
 
 @dataclass(frozen=True, kw_only=True)
 class DistillOptions(BudgetOptions):
+    command = "distill"
     USUAL_SHARE: ClassVar[float] = 0.25
 
     time: str | float | None = None  # one epoch
@@ -207,6 +213,8 @@ class DistillOptions(BudgetOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertOptions(Options):
+    command = "experts"
+
     active: float = 0.25
     router: RouterKind = "flat"
     refine: str | float | None = None  # None: up to a thousand steps, within `time`

@@ -18,7 +18,7 @@ from paring.cli.csv_output import write_csv
 from paring.data.header import FileOptions
 from paring.data.parts import Part, read_parts
 from paring.options import Options
-from paring.pipeline.job import prepare
+from paring.passes.job import prepare
 from paring.runtime.results import Results
 from paring.tasks import Embedding
 

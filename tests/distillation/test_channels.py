@@ -6,13 +6,14 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from paring.distillation.budget import Price, cost_of
 from paring.distillation.importance import observe
 from paring.distillation.momentum import Pruner
 from paring.graph import capture as capturing
 from paring.graph.capture import recapture
+from paring.graph.counting import count_weights
 from paring.graph.layers import Convolution
-from paring.pipeline.pricing import count_weights, weight_prices
+from paring.passes.prices import Price, cost_of
+from paring.passes.pricing import weight_prices
 from paring.source.decoder import Decoder
 from paring.source.edits import put_together, take_apart
 

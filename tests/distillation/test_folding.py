@@ -4,8 +4,8 @@ import torch
 
 from paring.distillation.folding import fold_entries
 from paring.distillation.width import narrow
+from paring.graph.counting import count_weights
 from paring.graph.stack import Stack
-from paring.pipeline.pricing import count_weights
 
 
 def batches(count=6):

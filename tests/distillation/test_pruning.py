@@ -2,8 +2,9 @@ import models
 import numpy as np
 import pytest
 import torch
+from models import quantize_products, quantize_tables
 
-from paring.distillation.budget import Price, allocate, cost_of
+from paring.distillation.budget import allocate
 from paring.distillation.cuts import Cutter
 from paring.distillation.folding import fold_entries
 from paring.distillation.importance import observe
@@ -11,8 +12,7 @@ from paring.distillation.momentum import Momenta, Pruner
 from paring.distillation.width import narrow
 from paring.graph.capture import recapture
 from paring.graph.stack import Stack
-from paring.quantization.calibrate import quantize_products
-from paring.quantization.tables import quantize_tables
+from paring.passes.prices import Price, cost_of
 from paring.source.edits import put_together, take_apart
 from paring.tasks import Classification
 from paring.train.teacher import Teacher

@@ -8,8 +8,8 @@ from paring import InputError
 from paring.data.rows import text_rows
 from paring.data.split import split_rows, without_duplicates
 from paring.options import CompressOptions, QuantizeOptions
+from paring.passes.job import prepare
 from paring.pipeline.evidence import evidence
-from paring.pipeline.job import prepare
 
 
 def reviews(count, seed=0):
@@ -60,7 +60,7 @@ def test_compress_trains_on_labels_that_fit_and_leaves_others(classifier_folder)
     assert not job_of(classifier_folder, data[["text"]], renamed, CompressOptions(label_column="mood")).trains_on_labels
 
 
-@pytest.mark.parametrize(("rows", "validation", "test"), [(50, 12, 25), (1000, 150, 300), (25_000, 3000, 2000)])
+@pytest.mark.parametrize(("rows", "validation", "test"), [(50, 12, 25), (1000, 150, 300), (25_000, 1200, 2000)])
 def test_the_sizes_of_the_held_out_sets(rows, validation, test):
     split = split_rows(text_rows(f"word{number}" for number in range(rows)), None, np.random.default_rng(0))
     assert (len(split.validation), len(split.test)) == (validation, test)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from paring.experts.convert import share_out, split_network
+from paring.experts.dispatch import session_of, set_fused
 from paring.experts.grouping import balanced
 from paring.experts.skips import make_up_for_skips
 from paring.experts.split import Wish, split_layer
@@ -16,7 +17,6 @@ from paring.export.experts import can_fuse
 from paring.graph.experts import Neurons
 from paring.graph.feed_forward import FeedForward, feed_forward_layers, lift_feed_forwards
 from paring.graph.layers import Linear, Product
-from paring.pipeline.dispatch import session_of, set_fused
 from paring.quantization.calibrate import calibrate_network
 from paring.runtime.precision import Precision
 from paring.runtime.routing import Routing

@@ -11,8 +11,9 @@ import transformers
 from torch import nn
 
 import paring
-from paring.pipeline import candidates, checking
-from paring.pipeline.ladder import Rung
+from paring.distillation.to_the_floor import Pruning
+from paring.pipeline import checking
+from paring.runtime.recipe import Recipe
 from paring.runtime.timing import Speed
 
 
@@ -40,7 +41,7 @@ def test_long_and_empty_texts_are_handled_as_the_tokenizer_would(output):
     predictor = paring.load(output)
     long = "good1 " * 38
     np.testing.assert_array_equal(*predictor.outputs([long, long + "bad1 " * 500]))
-    np.testing.assert_array_equal(*predictor.outputs(pd.DataFrame({"Review": ["", None]})))
+    np.testing.assert_array_equal(*predictor.outputs(["", " "]))
     assert list(predictor.predict("word1 bad2 word3 bad1")) == ["sour"]
 
 
@@ -51,22 +52,23 @@ def test_an_output_folder_can_be_compressed_again(output, review_files, later_is
 
 
 def test_checking_stops_at_the_first_miss_and_falls_back(classifier_folder, review_files, later_is_faster, monkeypatch):
-    def rungs(workshop, *_):
-        sound, broken, deeper = (workshop._float.copy() for _ in range(3))
+    def snapshots(pruning, *_, **__):
+        sound, broken, deeper = (pruning._run.network.copy() for _ in range(3))
         for layer, _ in broken.sublayers():
             layer.resize(1, layer.width)
-        return [Rung(sound, 0.5, 0), Rung(broken, 0.3, 0), Rung(deeper, 0.1, 0)]
+        costs = {0.5: sound, 0.3: broken, 0.1: deeper}
+        return [pruning._run.candidate(it, Recipe(precision=None, cost=cost)) for cost, it in costs.items()]
 
-    monkeypatch.setattr(candidates, "why_not_pruned", lambda *_: None)
-    monkeypatch.setattr(candidates.Workshop, "_distill", rungs)
-    report = paring.compress(classifier_folder, *review_files, time="1s").report
+    monkeypatch.setattr(Pruning, "obstacle", lambda *_: None)
+    monkeypatch.setattr(Pruning, "prune", snapshots)
+    report = paring.compress(classifier_folder, *review_files, time="1s", no_cascade=True).report
     assert [item.quality and item.quality.verdict for item in report.candidates] == ["proven", "proven", "missed", None]
     assert report.compressed == report.candidates[1]
 
 
 def test_a_slower_model_is_never_handed_over(monkeypatch, tmp_path):
     def timings(sessions, *_):
-        return {file: [Speed(1, 1.0 + rank, 1.0, 1.0, 1)] for rank, file in enumerate(sessions)}
+        return {file: [Speed(1, 1.0 + rank, 1.0, 1.0, 1.0, 1)] for rank, file in enumerate(sessions)}
 
     monkeypatch.setattr(checking, "time_serving", timings)
     convolutions = [part for _ in range(5) for part in (nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(inplace=True))]

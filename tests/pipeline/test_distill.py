@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 
+import leaks
 import models
 import numpy as np
 import onnx
@@ -15,13 +16,15 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import paring
+from paring.distillation import as_asked as distilling
 from paring.graph.layers import Linear
 from paring.hardware import profile
 from paring.hardware.table import KINDS, LatencyTable, Timing
-from paring.pipeline import distilling, pricing
-from paring.pipeline.job import prepare
-from paring.pipeline.original import captured
+from paring.passes import pricing
+from paring.passes.job import prepare
+from paring.passes.original import captured
 from paring.train.rates import FRESH_RATE, PRETRAINED_RATE, rate_for
+from paring.train.schedule import Schedule
 
 
 @pytest.fixture(autouse=True)
@@ -175,7 +178,7 @@ def test_a_text_student_without_a_head_gets_one_through_the_command_line(
 def test_students_that_do_not_fit_are_refused_before_any_export(
     points, classifier_folder, review_files, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("paring.pipeline.start.export_original", None)
+    monkeypatch.setattr("paring.pipeline.run.export_original", None)
     for student, cause in (
         (nn.Linear(16, 4), r"gives \(4,\), and the teacher \(3,\)"),
         (nn.Linear(17, 3), "doesn't fit the teacher's inputs"),
@@ -300,12 +303,12 @@ def test_a_machine_is_profiled_without_torch_and_no_other_file_is_overwritten(tm
 
 def test_a_targets_table_sets_the_prices(pictures, tmp_path):
     def prices(slow):
-        works = [work for kind in KINDS for integer in (False, True) for work in profile._sizes(kind, integer)]
+        works = [work for kind in KINDS for integer in (False, True) for work in profile.profiled_sizes(kind, integer)]
         timings = [Timing(it, (1e-6 if it.kind == slow else 1e-9) * it.amounts()[1]) for it in works]
         LatencyTable("another", timings).write(tmp_path / "t.json")
         job = prepare(*pictures[:2], None, paring.options.Options(target=tmp_path / "t.json"), None, None)
         network = captured(job.source, job.task, job.encoder, job.train)[0]
-        return [it.per_unit for it in pricing.Latency(network, job, tmp_path, integer=False)(network).values()]
+        return [it.per_unit for it in pricing.Latency(network, job, tmp_path, False, Schedule())(network).values()]
 
     first, second = 6 * 6 * 3 * 9 + 3 * 3 * 256 * 9, 3 * 3 * 64 * 9
     assert prices("convolution") == pytest.approx([1e-6 * first, 1e-6 * second + 3e-9], rel=1e-3)
@@ -316,3 +319,11 @@ def test_a_fresh_student_is_told_from_a_trained_one(points):
     example = {"input": points[1][:3]}
     rates = [rate_for(models.captured(it, example)) for it in (models.perceptron(16, 256, 256, 3), points[0])]
     assert rates == [FRESH_RATE, PRETRAINED_RATE]
+
+
+def test_a_students_vectors_for_rare_words_stay_as_they_were(classifier_folder):
+    student, texts = models.bert(num_hidden_layers=1), leaks.marked(models.reviews(1200)[0])
+    result = paring.distill(classifier_folder, texts, student=student)
+    changed = (result.model.word_table(len(models.VOCABULARY)) != student.get_input_embeddings().weight).any(1)
+    assert changed[models.VOCABULARY.index("good3")]
+    assert not changed[[models.VOCABULARY.index(word) for word in leaks.RARE_WORDS]].any()

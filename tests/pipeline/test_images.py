@@ -134,7 +134,7 @@ def test_a_processor_that_does_more_is_refused_not_guessed():
 
 @pytest.mark.parametrize("damage", [lambda content: content[: len(content) // 2], lambda _: b"text"])
 def test_an_unreadable_image_is_named_before_any_long_work(resnet, photos, tmp_path, command, damage, monkeypatch):
-    monkeypatch.setattr("paring.pipeline.start.export_original", None)
+    monkeypatch.setattr("paring.pipeline.run.export_original", None)
     file = shutil.copytree(photos, tmp_path / "photos") / "green/004.PNG"
     file.write_bytes(damage(file.read_bytes()))
     status, _, error = command("quantize", resnet, "--data", tmp_path / "photos", "-o", tmp_path / "o")

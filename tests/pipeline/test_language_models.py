@@ -151,14 +151,12 @@ def test_one_long_line_becomes_many_rows_and_loses_no_text():
     assert "".join(pieces) == f"{text}\n"
 
 
-def test_compress_gives_a_language_model_the_narrowest_weights_that_hold(text_file, later_is_faster, monkeypatch):
-    monkeypatch.setattr(
-        "paring.pipeline.formats._time_products", lambda *given: dict(zip(given[2], (1, 0.5, 0.1), strict=True))
-    )
-    monkeypatch.setattr("paring.pipeline.finishing._WIDENED_STRAIN", -1e9)
+def test_compress_gives_a_language_model_the_narrowest_weights_that_hold(text_file, later_is_faster):
     model, tokenizer = models.language_model("gpt2"), models.language_tokenizer()
     report = paring.compress(model, text_file, tokenizer=tokenizer, max_length=24, max_drop=30, time="1s").report
-    names = ["8-bit weights in groups", "4-bit weights in groups, 75% of the blocks at 8", "4-bit weights in groups"]
-    assert [it.name for it in report.candidates] == names
+    names = [candidate.name for candidate in report.candidates]
+    assert (names[0], names[-1]) == ("8-bit weights in groups", "4-bit weights in groups")
+    assert "4-bit weights in groups, 75% of the blocks at 8" in names
     assert report.compressed.name == names[-1]
-    assert report.candidates[0].megabytes > report.candidates[1].megabytes > report.compressed.megabytes
+    sizes = [candidate.megabytes for candidate in report.candidates]
+    assert sizes == sorted(set(sizes), reverse=True)

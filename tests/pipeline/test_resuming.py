@@ -15,7 +15,7 @@ from paring.train.journal import Journal
 
 # Each method, the line of progress at which it is stopped, and one that the second run must do without.
 METHODS = {
-    "compress": ({"max_drop": 50, "size": 0.015, "time": "6s"}, "Quantizing the pruned", "Trying number formats"),
+    "compress": ({"max_drop": 50, "size": 0.015, "time": "6s"}, "Quantizing the pruned", "Cutting what"),
     "distill": ({"keep": 0.3}, "80% of the epoch", "10% of the epoch"),
     "quantize": ({"effort": "low", "loss_threshold": 0}, "Retraining block 3", "Retraining block 2"),
     "to_experts": ({"refine": "2s"}, "Refining: step 9,", "Splitting"),
@@ -25,8 +25,8 @@ METHODS = {
 @pytest.fixture
 def job(monkeypatch):
     monkeypatch.setattr(journal, "SECONDS_BETWEEN", 0.0)
-    monkeypatch.setattr("paring.pipeline.distilling._FEWEST_LESSONS", 150)
-    monkeypatch.setattr("paring.pipeline.formats._BITS_FOR_A_SIZE", ())  # so that a size needs a cut on any machine
+    monkeypatch.setattr("paring.distillation.as_asked._FEWEST_LESSONS", 150)
+    monkeypatch.setattr("paring.pipeline.formats.BITS_FOR_A_SIZE", ())  # so that a size needs a cut on any machine
     return models.perceptron(16, 128, 128, 128, 4), torch.randn(1000, 16)
 
 
@@ -61,7 +61,7 @@ def test_nothing_is_reused_after_a_change(changed, job, tmp_path, monkeypatch):
     def seen(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("paring.pipeline.start.export_original", seen)
+    monkeypatch.setattr("paring.pipeline.run.export_original", seen)
     spent, opened = [], Journal.opened
 
     def keeping(self, *arguments):

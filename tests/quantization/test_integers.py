@@ -6,14 +6,17 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from models import quantize_products, quantize_tables
 from torch import nn
 
 from paring.export import onnx_file
 from paring.graph.integers import IntegerProduct, IntegerTable
-from paring.graph.layers import Linear
-from paring.quantization.calibrate import Seen, calibrate, quantize_products
-from paring.quantization.tables import quantize_tables
+from paring.graph.layers import Linear, Product
+from paring.graph.rounding import Range
+from paring.quantization.calibrate import Seen, calibrate, calibrate_network
+from paring.quantization.reference import run_in_integers
 from paring.runtime.precision import Precision
+from paring.runtime.recipe import INT8
 
 
 def quantized(original, batches, bits=8):
@@ -145,3 +148,29 @@ def test_a_model_over_the_size_limit_loads_after_its_folder_is_moved(pair, tmp_p
     assert (moved / "model.onnx.data").stat().st_size > (moved / "model.onnx").stat().st_size
     inputs = models.batch(9, 4)
     torch.testing.assert_close(models.run_file(moved / "model.onnx", inputs), models.run_file(file, inputs))
+
+
+def test_a_few_tokens_with_huge_activations_leave_the_others_their_precision(tmp_path):
+    model, inputs = models.perceptron(256, 64), torch.rand(500, 256)
+    inputs[::10] *= 1 + 200 * (torch.rand(50, 256) < 0.05)
+    original = models.captured(model, {"input": inputs[:3]})
+    network = original.copy()
+    quantize_products(network, [{"input": inputs}])
+    ordinary, wanted = inputs.amax(1) <= 1, model(inputs).detach()
+    exported = models.run_file(models.exported(original, network, tmp_path, {"input": inputs[:3]}), {"input": inputs})
+    assert (exported - wanted)[ordinary].norm() < 0.03 * wanted[ordinary].norm()
+    assert (exported - wanted).norm() < 0.05 * wanted.norm()
+    for other in (network(inputs), run_in_integers(network, {"input": inputs})):
+        assert (exported - other).norm() < 1e-3 * wanted.norm()
+
+
+def test_a_range_gives_no_rows_exact_value_away():
+    scales = []
+    for highest in (7.351, 7.4):
+        inputs = torch.rand(200, 128).index_fill_(0, torch.tensor(0), highest)
+        network = models.captured(models.perceptron(128, 64), {"input": inputs[:3]})
+        calibrate_network(
+            network, [{"input": inputs}], dict.fromkeys(network.find(Product), INT8), network.find(Product)
+        )
+        scales += [grid.scale().item() for grid in network.find(Range).values()]
+    assert scales[0] == scales[1]

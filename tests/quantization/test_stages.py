@@ -16,8 +16,8 @@ from paring.quantization.widths import Sensitivity, as_asked, weight_bytes
 from paring.runtime.precision import Precision
 from paring.tasks import Classification
 from paring.train import retrain as retraining
-from paring.train.loop import Period
-from paring.train.retrain import Limits, retrain
+from paring.train.retrain import retrain
+from paring.train.schedule import Deadline, Schedule
 
 AMPLE = 1e5  # seconds
 
@@ -79,7 +79,7 @@ def test_compensation_beats_nearest_rounding_and_retraining_beats_both(precision
     stages = stages_for(models.perceptron(48, 64, 64, 64, 10), draw)
     widths = as_asked(stages.twin, stages.blocks, precision)
     nearest, calibrated = rounded(stages.twin, widths, None, stages.take(4)), stages.calibrate(widths, None, AMPLE)
-    retrained = stages.retrain(calibrated, Limits(Period.lasting(AMPLE), steps=150))
+    retrained = stages.retrain(calibrated, Deadline.after(AMPLE), 150, 0.0)
     unseen = {"input": torch.cat([draw()["input"] for _ in range(50)])}
     errors = [error(stages, network, unseen) for network in (nearest, calibrated, retrained)]
     assert errors[1] < 0.6 * errors[0]
@@ -94,7 +94,7 @@ def test_only_one_block_is_thawed_at_a_time_and_the_twin_never_changes(monkeypat
     monkeypatch.setattr(IntegerProduct, "thaw", lambda it: (thaw(it), thawed.add(it), most.append(len(thawed))))
     monkeypatch.setattr(IntegerProduct, "settle", lambda it: (settle(it), thawed.remove(it)))
     calibrated = stages.calibrate(as_asked(stages.twin, stages.blocks, Precision(3)), None, 0)
-    network = stages.retrain(calibrated, Limits(Period.lasting(AMPLE), steps=3))
+    network = stages.retrain(calibrated, Deadline.after(AMPLE), 3, 0.0)
     assert (max(most), len(most)) == (2, 10)
     assert {product.weight.dtype for product in network.find(IntegerProduct).values()} == {torch.uint8}
     torch.testing.assert_close(stages.twin.state_dict(), before, atol=0, rtol=0)
@@ -124,13 +124,13 @@ class Walker(nn.Module):
         self.place = nn.Parameter(torch.zeros(()))
         self.steps = 0
 
-    def walk(self, error, **limits):
+    def walk(self, error, steps=math.inf, seconds=math.inf, threshold=0.0):
         def loss(_):
             self.steps += 1
             return -self.place
 
-        limits = Limits(**{"period": Period.lasting(AMPLE)} | limits)
-        common = {"error": lambda: error(self.place.item()), "limits": limits, "progress": lambda _: None}
+        limits = {"steps": Schedule().steps("walk", Deadline.after(seconds), steps), "threshold": threshold}
+        common = {"error": lambda: error(self.place.item()), "progress": lambda _: None} | limits
         return retrain(self, itertools.repeat(0), loss, rates={self.place: 0.02}, **common)
 
 
@@ -152,9 +152,9 @@ def test_retraining_stops_at_the_threshold():
 
 def test_retraining_stops_at_the_time_limit(monkeypatch):
     walker = Walker()
-    monkeypatch.setattr("paring.train.loop.time.monotonic", lambda: walker.steps)
-    walker.walk(lambda place: 9 - place, period=Period.lasting(30))
-    assert walker.steps == 30
+    monkeypatch.setattr("paring.train.schedule.time.monotonic", lambda: walker.steps)
+    walker.walk(lambda place: 9 - place, seconds=100)
+    assert 95 <= walker.steps <= 100
 
 
 class Lopsided(nn.Module):

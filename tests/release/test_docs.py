@@ -45,7 +45,7 @@ def files(tmp_path_factory, classifier_folder, review_files):
     folder, generator = tmp_path_factory.mktemp("files"), np.random.default_rng(0)
     for name in ("my-model", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"):
         shutil.copytree(classifier_folder, folder / name)
-    for name, rows in (("train", 300), ("dev", 100), ("new", 5)):
+    for name, rows in (("train", 400), ("dev", 200), ("new", 5)):
         pd.read_csv(review_files[name != "train"]).head(rows).to_csv(folder / f"{name}.csv", index=False)
     (folder / "text.txt").write_text("\n".join(models.reviews(300)[0]))
     for part in (models.language_model("llama"), models.language_tokenizer()):
@@ -73,12 +73,13 @@ def files(tmp_path_factory, classifier_folder, review_files):
 def given_names():
     """What the examples take the reader to have."""
     rows = pd.read_csv("customers.csv")
-    features = rows.drop(columns=["churned", "spend"])
+    features = rows.drop(columns=["churned", "spend"]).assign(customer=np.arange(40) // 2)
     return {
         "paring": paring,
         "study": optuna.create_study(),
         "objective": lambda trial: round(trial.suggest_float("x", 0, 1)),
         "validation_loss": lambda rate, layers: layers,
+        "customers": np.arange(20) // 2,
         "MyModule": lambda: models.perceptron(4, 32, 2),
         **{"X": features[:20], "y": rows.churned[:20], "spend": rows.spend[:20], "U": features, "X_new": features},
     }

@@ -43,6 +43,15 @@ def test_a_stored_model_opens_in_torch(stored, name):
     np.testing.assert_allclose(logits.reshape(-1, logits.shape[-1])[-1, :8], answers[name]["outputs"][0], atol=0.03)
 
 
+def test_a_stored_cascade_answers_as_it_did_in_both_runtimes():
+    folder, answers = STORED / "format-2/cascade", json.loads((STORED / "format-2/answers.json").read_text())["cascade"]
+    predictor, model = paring.load(folder), paring.load_torch(folder)
+    np.testing.assert_allclose(predictor.outputs(answers["inputs"]), answers["outputs"], atol=0.02)
+    logits = model(**to_batch(predictor.encoder(text_rows(answers["inputs"])).feed([0, 1, 2])))
+    np.testing.assert_allclose(logits.detach(), answers["outputs"], atol=0.05)
+    assert len(model.stages) > 1
+
+
 def test_a_stored_encoder_can_be_trained_on(stored):
     folder, answers = stored
     encoder, rows = paring.ScarfEncoder.load(folder / "encoder"), pd.DataFrame(answers["encoder"]["inputs"])

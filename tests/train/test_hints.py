@@ -39,7 +39,7 @@ def test_the_loss_is_alpha_labels_and_the_rest_divergence_and_beta_hints():
     labels = {"rows": torch.tensor([0, 2]), "values": torch.tensor([1, 0])}
 
     def loss(alpha, beta, network=student):
-        teacher = Teacher(original, Classification(), sample, Mix(alpha, beta))
+        teacher = Teacher(original, Classification(("a", "b", "c")), sample, Mix(alpha, beta))
         teacher.enrol(network)
         lesson = teacher.lesson(sample[0])
         return float(
@@ -56,7 +56,7 @@ def test_the_loss_is_alpha_labels_and_the_rest_divergence_and_beta_hints():
 
 @pytest.mark.parametrize("online", [False, True])
 def test_only_an_online_teacher_learns_and_only_from_the_labels(online):
-    teacher = Teacher(convolutional(2), Classification(), [pictures()], Mix(online=online))
+    teacher = Teacher(convolutional(2), Classification(("a", "b", "c")), [pictures()], Mix(online=online))
     student, lesson = convolutional(2), teacher.lesson(pictures())
     teacher.loss(student, lesson).backward()
     assert all(it.grad is None for it in teacher.network.parameters())

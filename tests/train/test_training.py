@@ -1,5 +1,5 @@
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import chain, count, islice, repeat
 from types import SimpleNamespace
 
 import models
@@ -8,20 +8,19 @@ import pytest
 import torch
 
 from paring.data.rows import text_rows
-from paring.distillation.budget import Price, cost_of
 from paring.distillation.cuts import Cutter
 from paring.distillation.momentum import Momenta
-from paring.distillation.run import distill
-from paring.graph.integers import IntegerProduct
-from paring.quantization.calibrate import quantize_products
-from paring.quantization.retrain import retrain_at_once
+from paring.distillation.run import Distillation
+from paring.passes.prices import Price, cost_of
 from paring.runtime.encoding import TextEncoder, TextInputs
 from paring.tasks import Classification
-from paring.train import cache, loop
+from paring.train import cache, devices, schedule
 from paring.train.cache import Lesson, LessonCache
 from paring.train.devices import mixed_precision
+from paring.train.journal import Journal
 from paring.train.lessons import BATCH_TOKENS, Lessons, shuffled_batches
-from paring.train.loop import Period, train
+from paring.train.loop import train
+from paring.train.schedule import Deadline, Schedule, Steps
 from paring.train.teacher import Teacher
 
 CPU = torch.device("cpu")
@@ -42,7 +41,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(loop.time, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(schedule.time, "monotonic", lambda: clock.now)
     return clock
 
 
@@ -56,12 +55,6 @@ def setting():
     sample = list(shuffled_batches(rows, encoder, np.random.default_rng(0), CPU))
     teacher = Teacher(original, Classification(), sample)
     return original, teacher, sample, lambda seed=0: Lessons(teacher, rows, encoder, seed)
-
-
-def divergence(setting, network):
-    _, teacher, sample, _ = setting
-    with torch.no_grad():
-        return sum(float(teacher.divergence(network(**b), teacher.lesson(b))) for b in sample)
 
 
 def test_batches_are_of_similar_length_and_bounded(setting):
@@ -103,7 +96,7 @@ def test_training_stops_on_time_and_a_nan_batch_does_no_harm(setting, clock):
     def loss(student, lesson):
         return teacher.loss(student, lesson) * (torch.nan if next(steps) == 3 else 1)
 
-    train(network, lessons(), loss, rate=lambda: 1e-5, period=Period.lasting(12), progress=clock.step)
+    train(network, lessons(), loss, rate=lambda _: 1e-5, steps=Steps(99, Deadline.after(12)), progress=clock.step)
     assert len(clock.messages) == 12
     assert all(parameter.isfinite().all() for parameter in network.parameters())
 
@@ -128,16 +121,9 @@ def test_one_pass_shrinks_the_student_and_beats_cutting_alone(setting, clock):
 
     # The first cut is refused, and must leave no trace.
     verdicts = iter([False])
-    guide = SimpleNamespace(keep=keep, can_mend=lambda _: next(verdicts, True), owes=lambda: False)
-    run = {
-        "period": Period.lasting(250),
-        "batches": 10_000,
-        "stages": 3,
-        "seed": 0,
-        "progress": clock.step,
-        "rate": 5e-4,
-    }
-    assert len(list(distill(student, lessons(), pricing=pricing, guide=guide, **run))) == 3
+    guide = SimpleNamespace(keep=keep, can_recover=lambda _: next(verdicts, True), must_cut=lambda: False)
+    run = Distillation(student, lessons(), Schedule(), Deadline.after(450), clock.step, Journal(None), {}, rate=5e-4)
+    list(run.prune(pricing, guide, lambda: 0.5, 10_000, 0))
     assert costs[0] == costs[1] > costs[2]
     assert cost_of(student, pricing) <= 0.45 * cost_of(original, pricing)
     cutter = Cutter(untrained, pricing, teacher, 0)
@@ -149,17 +135,47 @@ def test_one_pass_shrinks_the_student_and_beats_cutting_alone(setting, clock):
     assert losses[0] < 0.9 * losses[1]
 
 
-def test_retraining_mends_bad_ranges_without_labels_and_never_keeps_a_worse_state(setting, clock):
-    original, _, sample, lessons = setting
-    network = original.copy()
-    quantize_products(network, sample)
-    for product in network.find(IntegerProduct).values():
-        product.input.log_scale.data -= 1.0
-    before = divergence(setting, network)
-    common = {"lessons": lessons(), "progress": clock.step}
-    assert retrain_at_once(network, error=lambda it: divergence(setting, it), period=Period.lasting(120), **common)
-    after = divergence(setting, network)
-    assert after < 0.8 * before
-    rising = iter(range(1, 99))
-    assert not retrain_at_once(network, error=lambda _: next(rising), period=Period.lasting(3), **common)
-    assert divergence(setting, network) == after
+def test_lessons_that_were_labelled_ahead_come_first_and_are_not_labelled_again(setting):
+    ahead, plain = setting[3](), setting[3]()
+    ahead.label_ahead(Steps(5), lambda _: None)
+    plain.label_ahead(Steps(5), lambda _: None)
+    given = [lesson.inputs["input_ids"].tolist() for lesson in islice(ahead, 5)]
+    assert given == [plain.cache.get(index, CPU).inputs["input_ids"].tolist() for index in range(5)]
+    assert len(ahead.cache) == 5
+
+
+def shares_done(steps, clock, seconds):
+    """Each step takes the next of these `seconds`."""
+    shares = []
+    while steps.remain():
+        shares.append(steps.done)
+        clock.now += next(seconds)
+        steps.taken += 1
+    return shares
+
+
+def test_steps_are_fixed_from_the_pace_of_the_first_and_the_clock_is_only_a_deadline(clock):
+    steady = shares_done(Schedule().steps("a", Deadline.after(1000)), clock, repeat(1))
+    assert 950 < len(steady) <= 1000
+    assert steady[-1] > 0.99
+    faster = shares_done(Schedule().steps("a", Deadline.after(1000)), clock, chain(repeat(1, 100), repeat(0.1)))
+    slower = shares_done(Schedule().steps("a", Deadline.after(1000)), clock, chain(repeat(1, 100), repeat(3)))
+    assert faster == steady
+    assert slower == steady[:400]
+
+
+@pytest.mark.parametrize("pace", [1, 3, 2000])
+def test_a_schedule_repeats_its_steps_on_a_machine_of_any_speed(clock, pace):
+    first = Schedule()
+    shares = shares_done(
+        first.steps("a", Deadline.after(1000)), clock, chain(repeat(1, 100 * (pace < 9)), repeat(pace))
+    )
+    again = Schedule(first.values).steps("a", Deadline.after(1000))
+    assert shares_done(again, clock, repeat(50)) == shares
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [((1.0, 3.0), True), ((3.0, 1.0), False), ((1.0, 1.1), False)])
+def test_bfloat16_is_used_only_where_it_is_timed_to_be_faster(monkeypatch, seconds, expected):
+    times = iter(seconds)
+    monkeypatch.setattr(devices.timeit, "repeat", lambda *_, **__: [next(times)])
+    assert devices._bfloat16_is_faster.__wrapped__() is expected

@@ -55,8 +55,8 @@ TaskName = Annotated[
 Target = Annotated[Path | None, option("The latency table of the machine that will serve it, from `paring profile`.")]
 Size = Annotated[float | None, option("The file's most MB.")]
 Memory = Annotated[float | None, option("The most MB that serving it takes.")]
-Latency = Annotated[float | None, option("The most milliseconds for a batch.")]
-Speedup = Annotated[float | None, option("At least this many times as fast.")]
+Latency = Annotated[float | None, option("The most milliseconds for a batch, as a mean.")]
+Speedup = Annotated[float | None, option("At least this many times as fast, by the mean time.")]
 FineTune = Annotated[str | None, option("First train the float model on the labels, for this much of --time.")]
 
 
@@ -71,12 +71,14 @@ def compress(
     strict: Annotated[bool, option("Accept only a proven verdict.", "--strict")] = Options.strict,
     speedup: Speedup = None,
     latency: Latency = None,
+    latency_p95: Annotated[float | None, option("The most milliseconds for 95% of the batches.")] = None,
     size: Size = None,
     memory: Memory = None,
+    no_cascade: Annotated[bool, option("Make one model, with the same time for every row.", "--no-cascade")] = False,
     recipe: Annotated[Path | None, option("An earlier output folder, whose recipe is repeated.")] = None,
     portable: Annotated[bool, option("Write standard ONNX operators only.", "--portable")] = False,
     dry_run: Annotated[bool, option("Only say what it would do, and what that needs.", "--dry-run")] = False,
-    ray: Annotated[str | None, option("The address of a Ray cluster, for the trials of the search.")] = None,
+    ray: Annotated[str | None, option("The address of a Ray cluster, for the trials of number formats.")] = None,
     target: Target = None,
     batch_size: BatchSize = Options.batch_size,
     serve_threads: ServeThreads = Options.serve_threads,
@@ -231,10 +233,10 @@ def experts(
 
 @app.command()
 def demo(output: Output = Path("paring-demo"), time: Time = "3m") -> None:
-    """Compress a real sentence embedder, on the text of Python's own documentation."""
-    from paring.cli.demo import DEMO_MODEL, demo_sentences
+    """Compress a real search reranker, on the text of Python's own documentation."""
+    from paring.cli.demo import DEMO_MODEL, demo_pairs
 
-    _make(DEMO_MODEL, demo_sentences(), None, output, CompressOptions(time=time), as_json=False)
+    _make(DEMO_MODEL, demo_pairs(), None, output, CompressOptions(time=time), as_json=False)
 
 
 @app.command()
@@ -327,19 +329,18 @@ def _make(
     for path in (data, eval_data):
         if isinstance(path, Path) and not path.is_dir():
             check_file(path)
-    from paring.pipeline import compress, distill, experts, quantize
+    from paring.pipeline.dry_run import dry_run as forecast
     from paring.pipeline.request import Request
     from paring.pipeline.result import made
+    from paring.pipeline.run import run_request
     from paring.report.measurements import Forecast
     from paring.train.journal import Journal
 
-    methods = {CompressOptions: compress, DistillOptions: distill, QuantizeOptions: quantize, ExpertOptions: experts}
-    method = methods[type(options)].run
     with run_folder_of(output) as run_folder:
         journal = Journal(run_folder / CHECKPOINTS)
         with countdown(lambda: start - journal.spent, options.seconds) as progress:
             request: Request[Any] = Request(model, data, eval_data, options, progress, journal, start)
-            outcome = compress.forecast(request) if dry_run else made(method, request, output).report
+            outcome = forecast(request) if dry_run else made(run_request, request, output).report
     if isinstance(outcome, Forecast):
         show_forecast(outcome, as_json)
         return

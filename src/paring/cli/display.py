@@ -93,7 +93,9 @@ def show_report(report: "Report", folder: Path, run_folder: Path, as_json: bool)
         *filter(None, [report.unmet]),
         as_table(["", "Original", "Compressed", "Change"], wording.comparison(report.compressed, report.original)),
         wording.timing(report.task),
-        as_table(wording.candidate_columns(report), wording.candidate_lines(report)),
+        *wording.against_the_rival(report),
+        *([as_table(wording.STAGE_COLUMNS, wording.stage_lines(report))] if report.stages else []),
+        as_table(wording.candidate_columns(report), wording.candidate_lines(report, brief=True)),
         report.evidence,
         *report.notes[:4],
     )

@@ -15,7 +15,7 @@ FEWEST_TEST_ROWS = 20
 _MOST_GIVEN_ROWS = 20_000
 _MOST_TEST_ROWS = 2000
 _AMPLE_TEST_ROWS = 300  # which can prove a floor of 1 point; up to half of a small file goes to reach them
-_FEWEST_VALIDATION_ROWS, _MOST_VALIDATION_ROWS = 12, 3000
+_FEWEST_VALIDATION_ROWS, _MOST_VALIDATION_ROWS = 12, 1200
 # Hours of training see less text than this, so of a larger file a random sample serves as well.
 _MOST_CHARACTERS = 20_000_000
 _MOST_IMAGES, USUAL_PIXELS = 10_000, 224 * 224  # of smaller ones, up to ten times as many

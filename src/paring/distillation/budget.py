@@ -1,44 +1,12 @@
 """Sharing a budget among sublayers and bundles of channels."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paring.graph.channels import Bundle
-from paring.graph.network import Network
 from paring.graph.stack import Sublayer
-
-Part = Sublayer | Bundle
-_KERNEL_WIDTH = 16
-
-
-@dataclass(frozen=True)
-class Price:
-    """What a part costs, in milliseconds or weights: with no units, for having any, and for each."""
-
-    base: float
-    fixed: float
-    per_unit: float
-    urgency: float = 1.0  # how much what it saves is worth, beyond the budget
-
-    def of(self, units: int) -> float:
-        return self.base + (self.fixed + self.per_unit * units if units else 0.0)
-
-
-Pricing = Callable[[Network], dict[Part, Price]]
-
-
-def cost_of(network: Network, pricing: Pricing) -> float:
-    return sum(price.of(part.units) for part, price in pricing(network).items())
-
-
-def unit_step(part: Part) -> int:
-    """Neurons and channels come and go in sixteens, the width of the kernels; heads one by one."""
-    if isinstance(part, Sublayer):
-        return 1 if part.attends else _KERNEL_WIDTH
-    return int(np.lcm(part.parts, 1 if part.size > 1 else _KERNEL_WIDTH))
+from paring.passes.prices import Part, Price, unit_step
 
 
 def smaller_sizes(part: Part, now: int, may_go: bool = False) -> list[int]:

@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from paring.distillation.budget import Pricing, cost_of
 from paring.distillation.importance import observe
 from paring.distillation.momentum import Momenta, Pruner
 from paring.distillation.width import narrow
 from paring.graph.network import Network
 from paring.graph.stack import Stack
+from paring.passes.prices import Pricing, cost_of
 from paring.train.cache import Lesson
 from paring.train.devices import mixed_precision
 from paring.train.teacher import Teacher

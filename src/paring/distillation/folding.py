@@ -7,9 +7,20 @@ from torch import Tensor
 
 from paring.graph.capture import Batch
 from paring.graph.embeddings import Embeddings
+from paring.graph.layers import Table
 from paring.graph.network import Network
 
 _PRIOR_SIGHTINGS = 4  # an entry that was seen this often gets half of the correction that the sample suggests
+
+
+def exportable(student: Network, batches: list[Batch]) -> Network:
+    """A copy without what only training needs, and with its entries folded."""
+    network = student.copy(sharing=student)
+    network.drop_readouts()
+    for path, table in network.find(Table).items():
+        network.set_submodule(path, Table(table.weight))
+    fold_entries(network, batches)
+    return network
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paring.distillation.budget import Part, Price, allocate, unit_step
+from paring.distillation.budget import allocate
 from paring.distillation.channels import Channels
 from paring.distillation.importance import Moments, record
 from paring.distillation.refit import Refit, ranking
@@ -17,6 +17,7 @@ from paring.graph.channels import Bundle
 from paring.graph.layers import Linear
 from paring.graph.network import Network
 from paring.graph.stack import Sublayer
+from paring.passes.prices import Part, Price, unit_step
 from paring.train.cache import Lesson
 from paring.train.devices import mixed_precision
 

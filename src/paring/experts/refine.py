@@ -14,7 +14,8 @@ from paring.train.cache import Lesson
 from paring.train.lessons import Lessons
 from paring.train.loop import Progress
 from paring.train.rates import PRETRAINED_RATE, rates_of
-from paring.train.retrain import Limits, retrain
+from paring.train.retrain import retrain
+from paring.train.schedule import Steps
 
 _RATE_SHARE = 0.5  # of a pruned student's: nothing was taken away that has to be learned again
 _ROUTER_STEP = 0.01  # of the typical size of a router's weights
@@ -73,7 +74,7 @@ def router_loss(experts: Experts, choice: Choice) -> Tensor:
 
 
 def refine(
-    network: Network, lessons: Lessons, *, error: Callable[[Network], float], limits: Limits, progress: Progress
+    network: Network, lessons: Lessons, *, error: Callable[[Network], float], steps: Steps, progress: Progress
 ) -> bool:
     """Train in place, and keep the state with the lowest `error`. False if that is the first."""
     usual = rates_of(network, PRETRAINED_RATE)
@@ -92,7 +93,7 @@ def refine(
         loss,
         error=partial(error, network),
         rates=rates,
-        limits=limits,
+        steps=steps,
         progress=lambda step: progress(f"Refining: {step}"),
     )
 

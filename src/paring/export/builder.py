@@ -17,7 +17,7 @@ class Builder:
 
     def __init__(self, graph: ir.Graph, prefix: str, before: ir.Node | None = None, portable: bool = False) -> None:
         self.portable = portable  # it writes standard operators only
-        self._graph = graph
+        self.graph = graph
         self._prefix = prefix
         self._before = before
         self._count = 0
@@ -31,9 +31,9 @@ class Builder:
         """Outputs that have no type are floats."""
         for output in outputs:
             output.dtype = output.dtype or ir.DataType.FLOAT
-        self._graph.outputs.extend(outputs)
-        self._graph.opset_imports.update({node.domain: _ALL_OPSETS[node.domain] for node in self._graph})
-        return ir.Model(self._graph, ir_version=10, producer_name="paring")
+        self.graph.outputs.extend(outputs)
+        self.graph.opset_imports.update({node.domain: _ALL_OPSETS[node.domain] for node in self.graph})
+        return ir.Model(self.graph, ir_version=10, producer_name="paring")
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
         if self.portable and (attributes.pop("domain", None) or kind == "QLinearConv"):
@@ -46,9 +46,9 @@ class Builder:
         for output in node.outputs:
             output.name = self._name(kind.lower())
         if self._before is None:
-            self._graph.append(node)
+            self.graph.append(node)
         else:
-            self._graph.insert_before(self._before, node)
+            self.graph.insert_before(self._before, node)
         return node
 
     def constant(self, content: Any) -> ir.Value:
@@ -56,7 +56,7 @@ class Builder:
             content = content.detach().cpu().numpy()
         tensor = ir.tensor(np.asarray(content, order="C"), name=self._name("constant"))
         value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
-        self._graph.register_initializer(value)
+        self.graph.register_initializer(value)
         return value
 
     def _name(self, kind: str) -> str:

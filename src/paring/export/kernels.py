@@ -105,6 +105,10 @@ def _stack(build: Builder, stack: Stack, padded: ir.Value, mask: ir.Value | None
     stream = linear(build, stack.entry, _pack(build, padded, outer_width, packing))
     for index, layer in enumerate(stack.sublayers):
         stream = _sublayer(build, layer, stream, packing, narrow=index == stack.narrows_at)
+        if layer.readout:  # a teacher's file also gives its hints
+            hint = build.op("Gemm", stream, layer.readout.weight, layer.readout.bias, transB=1)
+            hint.dtype = ir.DataType.FLOAT
+            build.graph.outputs.append(hint)
     stream = linear(build, stack.exit, stream)
     if stack.narrows_at < len(stack.layers):
         return build.op("Unsqueeze", stream, [1])

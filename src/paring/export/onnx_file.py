@@ -162,9 +162,20 @@ def convert(program: ExportedProgram, input_names: list[str], output_name: str, 
     return model
 
 
-def save(model: ir.Model, path: Path) -> Path:
+def save(model: ir.Model, path: Path, *, apart: bool = False) -> Path:
+    """With `apart`, the weights go in a file beside it whatever their size, which is several times as quick."""
     encode_once(model)
+    return _write(model, path, apart)
+
+
+def _write(model: ir.Model, path: Path, apart: bool) -> Path:
     weights = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     path.parent.mkdir(parents=True, exist_ok=True)
-    ir.save(model, path, external_data=f"{path.name}.data" if weights > EXTERNAL_DATA_BYTES else None)
+    ir.save(model, path, external_data=f"{path.name}.data" if apart or weights > EXTERNAL_DATA_BYTES else None)
     return path
+
+
+def in_one_file(file: Path, path: Path) -> Path:
+    """A copy that holds its weights itself, if they fit."""
+    model = ir.external_data.load_to_model(ir.load(file))
+    return _write(model, path, apart=False)

@@ -36,7 +36,8 @@ def _integer_product(
     build: "Builder", codes: Any, steps: Any, scale: Any, weight_scale: Any, zero: Any, _: None, bias: Any
 ) -> ir.Value:
     sums = build.op("Cast", build.op("MatMulInteger", codes, steps, zero), to=ir.DataType.FLOAT)
-    return build.op("Add", build.op("Mul", sums, weight_scale * float(scale)), bias)
+    scaled = build.op("Mul", sums, weight_scale * float(scale))
+    return scaled if bias is None else build.op("Add", scaled, bias)
 
 
 def _sum(build: "Builder", *operands: Any) -> ir.Value:

@@ -47,16 +47,29 @@ def multiply(build: Builder, product: AnyProduct, encoded: ir.Value, outputs: sl
         )
     if product.input is None:
         return _in_groups(build, product, encoded, outputs)
+    return _in_integers(build, product, encoded, outputs, bias)
+
+
+def _in_integers(
+    build: Builder, product: IntegerProduct, codes: ir.Value, outputs: slice, bias: Tensor | None
+) -> ir.Value:
+    assert product.input
     scale, zero = ranges.grid_numbers(product.input)
     steps = _steps(build, product, product.weight[outputs].T)
     weight_scale = product.scale()[outputs, 0] / product.precision.split
-    return build.op(
-        "MatMulIntegerToFloat", encoded, steps, scale, weight_scale, zero, None, bias, domain=RUNTIME_DOMAIN
-    )
+    return build.op("MatMulIntegerToFloat", codes, steps, scale, weight_scale, zero, None, bias, domain=RUNTIME_DOMAIN)
 
 
 def linear(build: Builder, product: AnyProduct | None, values: ir.Value) -> ir.Value:
-    return multiply(build, product, encode(build, product, values)) if product else values
+    if product is None:
+        return values
+    if not (isinstance(product, IntegerProduct) and product.input and product.input.peak is not None):
+        return multiply(build, product, encode(build, product, values))
+    # As `token_gains`. Each token is scaled into the fixed range, and its outputs are scaled back.
+    gains = build.op("Div", build.op("ReduceMax", values, [-1]), product.input.peak)
+    gains = build.op("Max", gains, np.float32(1))
+    outputs = _in_integers(build, product, encode(build, product, build.op("Div", values, gains)), _ALL, None)
+    return build.op("Add", build.op("Mul", outputs, gains), product.bias)
 
 
 def _steps(build: Builder, product: IntegerProduct, codes: Tensor) -> ir.Value:

@@ -101,19 +101,22 @@ class Table(nn.Module):
     """An embedding table. It isn't trained, so that words the sample lacks keep their meaning."""
 
     weight: Tensor
+    trained: Tensor | None
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.register_buffer("weight", weight.detach())
+        self.register_buffer("trained", None, persistent=False)
 
-    def thaw(self) -> None:
-        """For a student of the user's own, whose table may be random."""
-        weight = self.weight.clone()
+    def thaw(self, trained: Tensor | None = None) -> None:
+        """For a student of the user's own, whose table may be random. `trained` marks the entries that may change."""
+        weight, self.trained = self.weight.clone(), trained
         del self.weight
         self.weight = nn.Parameter(weight)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return functional.embedding(ids, self.weight)
+        entries = functional.embedding(ids, self.weight)
+        return entries if self.trained is None else entries.where(self.trained[ids, None], entries.detach())
 
 
 def times_inputs(weight: Tensor, factors: Tensor, groups: int) -> Tensor:

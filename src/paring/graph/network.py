@@ -36,9 +36,7 @@ class Network(nn.Module):
 
     def forward(self, *inputs: Any, **named: Tensor) -> Tensor:
         """The logits, or several outputs joined. A language model's cache may be left out, and is then empty."""
-        if inputs and isinstance(inputs[0], Mapping):
-            inputs = tuple(inputs[0][name.rpartition(".")[2]] for name in self.input_names)
-        given = dict(zip(self.input_names, tree_leaves(inputs), strict=False)) | named
+        given = self.named(*inputs, **named)
         first = given[self.input_names[0]]
         empty = {
             name: first.new_empty((len(first), *shape), dtype=torch.float32)
@@ -47,6 +45,12 @@ class Network(nn.Module):
         }
         outputs = self.body(*map((given | empty).__getitem__, self.input_names))
         return outputs[0] if isinstance(outputs, tuple) else outputs
+
+    def named(self, *inputs: Any, **named: Tensor) -> dict[str, Tensor]:
+        """The arguments of a call, by the names of its inputs."""
+        if inputs and isinstance(inputs[0], Mapping):
+            inputs = tuple(inputs[0][name.rpartition(".")[2]] for name in self.input_names)
+        return dict(zip(self.input_names, tree_leaves(inputs), strict=False)) | named
 
     def find(self, kind: type[_Part]) -> dict[str, _Part]:
         """Every part of this kind, by its path."""
@@ -80,6 +84,15 @@ class Network(nn.Module):
         }
         if kept:
             keep_channels(self.body, self.coupling, kept)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(isinstance(part, INTEGER_PARTS) for part in self.modules())
+
+    def word_table(self, vocabulary: int) -> Tensor | None:
+        """(vocabulary, width): the float embedding table that has an entry for each token, if there is one."""
+        tables = [table.weight for table in self.find(Table).values() if len(table.weight) >= vocabulary]
+        return min(tables, key=len)[:vocabulary] if tables else None
 
     def ties(self) -> dict[str, str]:
         """The float tables that are also a product's weight, and that product."""

@@ -49,16 +49,22 @@ class Range(nn.Module):
     """Activations on a fixed grid, (code - zero) x scale, so that a row's answer can't depend on its batch.
 
     `spread` makes some channels' steps longer than others'; it is shaped to broadcast over the activations.
+    With a `peak`, a token whose highest value is above that gets a grid as many times as wide. So a few tokens with
+    huge activations don't make the steps of all others coarse.
     """
 
     spread: Tensor | None
+    peak: Tensor | None
 
-    def __init__(self, bits: int, log_scale: Tensor, offset: Tensor, spread: Tensor | None = None) -> None:
+    def __init__(
+        self, bits: int, log_scale: Tensor, offset: Tensor, spread: Tensor | None = None, peak: Tensor | None = None
+    ) -> None:
         super().__init__()
         self.bits = bits
         self.log_scale = nn.Parameter(log_scale)
         self.offset = nn.Parameter(offset)  # in steps
         self.register_buffer("spread", spread)
+        self.register_buffer("peak", peak)
 
     @property
     def top(self) -> int:
@@ -74,7 +80,13 @@ class Range(nn.Module):
         return through(self.offset, self.offset.detach().round().clamp(0, self.top))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _OnGrid.apply(inputs, self.log_scale, self.zero(), self.step().detach(), self.top)
+        step = self.step() if self.peak is None else self.step() * token_gains(inputs, self.peak)
+        return _OnGrid.apply(inputs, self.log_scale, self.zero(), step.detach(), self.top)
+
+
+def token_gains(inputs: Tensor, peak: Tensor) -> Tensor:
+    """(..., 1): how many times the `peak` each token's highest value is, and at least 1."""
+    return (inputs.detach().amax(-1, keepdim=True) / peak).clamp(min=1)
 
 
 def in_groups(values: Tensor, group: int | None) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from pathlib import Path
 
@@ -25,22 +25,25 @@ _SCALE, _ZERO = np.float32(0.05), np.uint8(0)
 def profile(*, serve_threads: int | None = Options.serve_threads) -> LatencyTable:
     """This machine's latency table, for `target=` on another. It takes about 15 seconds, and imports no torch."""
     Options(serve_threads=serve_threads)
-    return measure(KINDS, (False, True), serve_threads, _SECONDS_EACH)
+    works = [work for kernel in product(KINDS, (False, True)) for work in profiled_sizes(*kernel)]
+    timings = map(Timing, works, time_kernels(works, serve_threads, _SECONDS_EACH))
+    return LatencyTable(describe_machine(serve_threads), list(timings))
 
 
-def measure(kinds: Collection[Kind], integers: Collection[bool], threads: int | None, seconds: float) -> LatencyTable:
-    """`seconds` are for each size of each kernel."""
-    timings = []
+def time_kernels(works: Iterable[Work], threads: int | None, seconds: float) -> list[float]:
+    """The milliseconds of each, timed for `seconds`."""
+    times = []
     with tempfile.TemporaryDirectory(prefix="paring-") as folder:
-        for work in (work for kernel in product(kinds, integers) for work in _sizes(*kernel)):
+        for work in works:
             model, feed = _chain(work)
             ir.save(model, file := Path(folder) / "kernel.onnx")
-            speed = time_in_turns({work: Session(file, threads)}, [feed], seconds, turn=3)[work]
-            timings.append(Timing(work, speed.median_ms / _COPIES))
-    return LatencyTable(describe_machine(threads), timings)
+            times.append(
+                time_in_turns({work: Session(file, threads)}, [feed], seconds, turn=3)[work].median_ms / _COPIES
+            )
+    return times
 
 
-def _sizes(kind: Kind, integer: bool) -> Iterator[Work]:
+def profiled_sizes(kind: Kind, integer: bool) -> Iterator[Work]:
     if kind == "matrix":
         sizes = product((1, 16, 64, 512), (64, 256, 768), [1])
     else:

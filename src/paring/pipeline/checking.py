@@ -1,127 +1,112 @@
-"""Checking exported candidates against the original, and choosing one."""
+"""Running exported candidates on the test set, and timing them in turns with the original."""
 
+import math
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from paring.evaluation.preflight import make_judge
-from paring.graph.network import Network
-from paring.pipeline import describe
+from paring.passes.candidate import Candidate
+from paring.passes.job import Job
+from paring.passes.validation import run_scheduled
 from paring.pipeline.disagreements import disagreements
-from paring.pipeline.evidence import evidence
-from paring.pipeline.job import Job
-from paring.report.measurements import Disagreement, Measured, Quality, Report, describe_machine
-from paring.runtime.encoders import Encoder, Runner, run_rows, run_within
-from paring.runtime.recipe import Recipe
+from paring.report.measurements import Disagreement, Measured, Quality, StageUse
+from paring.runtime.encoders import Runner, run_rows
+from paring.runtime.recipe import LOSSLESS
 from paring.runtime.session import Session, file_megabytes
-from paring.runtime.timing import THROUGHPUT_BATCH, Speed, time_serving, with_own_cache
+from paring.runtime.timing import THROUGHPUT_BATCH, Speed, reported_sizes, time_serving, with_own_cache
 from paring.tasks import Generation
 from paring.tasks.task import Array
-from paring.train.loop import Period
+from paring.train.schedule import Schedule
 
-_LONGEST_FULL_TURN_SECONDS = 12
+_TIMING_SHARE, _MOST_TIMING_SECONDS = 0.025, 10.0
+_ROWS_IN_THE_FLOOR, _MOST_EXTRA_SHARE = 7, 0.1  # the floor should be worth so many; of the time, to get them
 _TIMED_TOKENS_IN_A_PASSAGE = 50  # a passage costs about as much as this many generated tokens
-
-
-@dataclass(frozen=True)
-class Candidate:
-    name: str
-    network: Network
-    file: Path
-    steps: list[str]
-    encoder: Encoder | None = None  # a student's own, if it isn't the job's
-    recipe: Recipe | None = None
+_BATCHES_IN_A_TURN = 8  # of the original's, without padding: each file runs two padded ones
 
 
 class Checker:
-    """Uses as many of the job's checked rows as the original answers in about `seconds`."""
+    """Uses as many of the job's test rows as the original answers in about `seconds`."""
 
-    def __init__(self, job: Job, original: Candidate, seconds: float) -> None:
-        self._job = job
-        self.original = original
+    def __init__(self, job: Job, original: Candidate, seconds: float, schedule: Schedule) -> None:
+        self._job, self.original = job, original
+        # Few rows leave a candidate no room to differ at all. Each of a language model's holds many predictions.
+        fewest = 0 if job.metric.relative else _ROWS_IN_THE_FLOOR * 100 / max(job.floor, 1e-3)
+        needed = fewest, max(seconds, _MOST_EXTRA_SHARE * job.options.seconds)
         start = time.monotonic()
-        outputs = run_within(self._runner(original), job.encoder, job.test, seconds)
-        self._seconds = time.monotonic() - start
+        outputs = run_scheduled(
+            self._runner(original.file), job.encoder, job.test, schedule, "test rows", seconds, needed
+        )
+        self.seconds = time.monotonic() - start  # that the original takes for them
         self._judge = make_judge(job.task, job.metric, job.floor, outputs, job.labels, job.test, job.options)
         self.rows = job.test.take(slice(len(outputs)))
-        self._qualities = {original.file: self._judge(outputs)}
-        self._outputs: dict[Path, Array] = {}
-        self._speeds: dict[Path, list[Speed]] = {}
+        self.qualities: dict[Candidate, Quality] = {original: self._judge(outputs)}
+        self.speeds: dict[Candidate, list[Speed]] = {}
+        self._outputs: dict[Candidate, Array] = {}
+        self._timing_seconds = min(_MOST_TIMING_SECONDS, _TIMING_SHARE * job.options.seconds)
 
-    def _runner(self, candidate: Candidate) -> Runner:
-        return self._job.task.digesting(Session(candidate.file, self._job.options.threads))
+    def seconds_needed(self, passes: float) -> float:
+        """For timing, and for running candidates that together cost this many `passes` of the original."""
+        rows: float = max(THROUGHPUT_BATCH, self._job.options.batch_size)
+        if isinstance(self._job.task, Generation):
+            rows /= _TIMED_TOKENS_IN_A_PASSAGE
+        turn = _BATCHES_IN_A_TURN * rows * self.seconds / len(self.rows)
+        return passes * self.seconds + max(self._timing_seconds, self._timing_seconds / 2 + turn)
 
-    def seconds_needed(self, timing: float, passes: float = 1) -> float:
-        """An allowance for checking and timing all candidates, which cost this many `passes` of the original."""
-        # A turn of timing is three padded batches for each file, or one if it takes seconds.
-        batch = max(THROUGHPUT_BATCH, self._job.options.batch_size)
-        rows = batch / _TIMED_TOKENS_IN_A_PASSAGE if self._job.task.name == Generation.name else batch
-        once = 3.3 * rows * self._seconds / len(self.rows)
-        turn = max(once, min(3 * once, _LONGEST_FULL_TURN_SECONDS))
-        return passes * self._seconds + timing + turn + 2
-
-    def holding(self, candidates: list[Candidate]) -> list[Candidate]:
-        """Those before the first miss. Stopping there is what keeps the 95% true of the one chosen."""
-        accepted = ("proven",) if self._job.options.strict else ("proven", "likely")
-        for index, candidate in enumerate(candidates):
-            if self.quality(candidate).verdict not in accepted:
-                return candidates[:index]
-        return candidates
+    def outputs(self, candidate: Candidate) -> Array:
+        """Of its exported file."""
+        if candidate not in self._outputs:
+            encoder = (candidate.job or self._job).encoder
+            self._outputs[candidate] = run_rows(self._runner(candidate.file), encoder, self.rows)
+        return self._outputs[candidate]
 
     def quality(self, candidate: Candidate) -> Quality:
-        if candidate.file not in self._qualities:
-            outputs = run_rows(self._runner(candidate), candidate.encoder or self._job.encoder, self.rows)
-            self._qualities[candidate.file], self._outputs[candidate.file] = self._judge(outputs), outputs
-        return self._qualities[candidate.file]
+        """Of its exported file."""
+        return self._judge(self.outputs(candidate), lossless=candidate.recipe == LOSSLESS)
 
-    def disagreements(self, candidate: Candidate) -> list[Disagreement]:
-        outputs = self._outputs.get(candidate.file)
-        return [] if outputs is None else disagreements(self._job.task, self.rows, outputs, self._judge.original)
+    def quality_from_parts(self, candidate: Candidate) -> Quality:
+        """A cascade isn't exported for this: its answers are put together from those of its stages' files."""
+        if candidate.route is None:
+            return self.quality(candidate)
+        return self._judge(candidate.route(self.rows, self.outputs).outputs)
 
-    def time(self, candidates: list[Candidate], seconds: float) -> None:
-        """These and the original take turns."""
-        options = self._job.options
-        sessions = {
-            it.file: with_own_cache(Session(it.file, options.serve_threads, takes_turns=True), it.encoder)
-            for it in (self.original, *candidates)
-        }
-        self._speeds = time_serving(sessions, self._job.encoder, self.rows, options.batch_size, seconds)
+    def time(self, candidates: Sequence[Candidate], longer: float = 1.0) -> None:
+        """These and the original take turns. Earlier times are dropped, as they can't be compared with these."""
+        options, sessions = self._job.options, {}
+        for candidate in (self.original, *candidates):
+            session = Session(candidate.file, options.serve_threads, takes_turns=True)
+            sessions[candidate] = with_own_cache(session, candidate.job.encoder if candidate.job else None)
+        sizes = reported_sizes(options.batch_size)
+        self.speeds = time_serving(sessions, self._job.encoder, self.rows, sizes, longer * self._timing_seconds)
 
     def speedup(self, candidate: Candidate) -> float:
-        return self._speeds[self.original.file][0].median_ms / self._speeds[candidate.file][0].median_ms
+        return self.speeds[self.original][0].mean_ms / self.speeds[candidate][0].mean_ms
 
     def measured(self, candidate: Candidate) -> Measured:
-        file = candidate.file
-        return Measured(candidate.name, file_megabytes(file), self._speeds.get(file, []), self._qualities.get(file))
+        from_parts = candidate.parts and candidate not in self._outputs
+        megabytes = math.fsum(map(file_megabytes, candidate.parts.values() if from_parts else [candidate.file]))
+        return Measured(candidate.name, megabytes, self.speeds.get(candidate, []), self.qualities.get(candidate))
 
+    def stage_uses(self, candidate: Candidate) -> list[StageUse]:
+        if candidate.route is None:
+            return []
+        stages = candidate.route(self.rows, self.outputs).stages
+        errors = self._job.task.score_errors(self.outputs(candidate), self._judge.original)
+        return [
+            StageUse(
+                name,
+                file_megabytes(file),
+                float(np.mean(stages == number)),
+                float(errors[stages == number].mean()) if (stages == number).any() else None,
+            )
+            for number, (name, file) in enumerate(candidate.parts.items())
+        ]
 
-def make_report(
-    job: Job,
-    checker: Checker,
-    candidates: list[Candidate],
-    chosen: Candidate,
-    notes: list[str],
-    period: Period,
-    uncut: Network | None = None,
-) -> Report:
-    """`uncut` is what the chosen network started as, if that isn't the original."""
-    original, quality = checker.original, checker.quality(chosen)
-    if (late := -period.left()) > 0:
-        notes = [*notes, f"Exporting and checking alone took {late:.0f} s longer than --time allowed."]
-    return Report(
-        source=job.source.origin.name,
-        task=job.task.name,
-        verdict=quality.verdict,
-        improved=chosen is not original,
-        speedup=checker.speedup(chosen),
-        quality=quality,
-        original=checker.measured(original),
-        compressed=checker.measured(chosen),
-        candidates=[checker.measured(candidate) for candidate in candidates],
-        steps=chosen.steps,
-        layers=describe.layers(uncut or original.network, chosen.network),
-        evidence=evidence(job, len(checker.rows)),
-        notes=[*notes, *chosen.network.untouched],
-        machine=describe_machine(job.options.serve_threads),
-        seconds=time.monotonic() - period.start,
-    )
+    def disagreements(self, candidate: Candidate) -> list[Disagreement]:
+        outputs = self._outputs.get(candidate)
+        return [] if outputs is None else disagreements(self._job.task, self.rows, outputs, self._judge.original)
+
+    def _runner(self, file: Path) -> Runner:
+        return self._job.task.digesting(Session(file, self._job.options.threads))

@@ -24,7 +24,7 @@ from paring.runtime.prompts import PromptEncoder, in_pieces
 from paring.runtime.sequences import SequenceEncoder, with_answers
 from paring.runtime.session import Session, file_megabytes
 from paring.runtime.tables import TableEncoder
-from paring.runtime.timing import time_serving
+from paring.runtime.timing import reported_sizes, time_serving
 from paring.tasks import Generation
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ def evaluate(
             score = measure.shown(measure.scorer(outputs, outputs if labels is None else labels)(np.arange(len(rows))))
         del predictor  # its threads would spin on into the timing
         sessions = {name: Session(file, serve_threads, takes_turns=True) for name, file in files.items()}
-        speeds = time_serving(sessions, encoder, rows, batch_size, _TIMING_SECONDS * len(files))
+        speeds = time_serving(sessions, encoder, rows, reported_sizes(batch_size), _TIMING_SECONDS * len(files))
         measured = {
             name: Measured(name, file_megabytes(file), speeds[name], quality if name == "compressed" else None)
             for name, file in files.items()
@@ -122,7 +122,7 @@ def evaluate(
 def _export(
     model: "Model", revision: str | None, subfolder: str | None, predictor: Predictor, rows: Rows, scratch: Path
 ) -> Path:
-    from paring.pipeline.original import choose_task, export_original
+    from paring.passes.original import choose_task, export_original
     from paring.source.opening import open_source
 
     source = open_source(model, predictor.task.name, revision=revision, subfolder=subfolder)

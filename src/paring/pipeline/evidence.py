@@ -3,7 +3,7 @@
 import numpy as np
 
 from paring.data.rows import Rows
-from paring.pipeline.job import Job
+from paring.passes.job import Job
 from paring.runtime.encoding import TextEncoder
 from paring.runtime.prompts import PromptEncoder
 from paring.runtime.sequences import SequenceEncoder

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 
 from paring.data.images import Picture
-from paring.pipeline.job import Job
+from paring.passes.job import Job
 
 
 def identity(*jobs: Job) -> str:
@@ -23,7 +23,13 @@ def identity(*jobs: Job) -> str:
         options = [getattr(job.options, field.name) for field in fields(job.options)]
         rows = [(it.inputs, it.labels) for it in (job.train, job.validation, job.test)]
         tokenizer = getattr(job.encoder, "tokenizer", None)
-        model = job.source.module, job.source.config, job.task, job.encoder.inputs, tokenizer and tokenizer.to_str()
+        model = (
+            job.source.cascade or job.source.module,
+            job.source.config,
+            job.task,
+            job.encoder.inputs,
+            tokenizer and tokenizer.to_str(),
+        )
         for piece in _pieces([type(job.options), options, job.target, model, rows]):
             digest.update(piece)
             digest.update(b"\0")

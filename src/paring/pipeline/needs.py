@@ -3,7 +3,7 @@
 import psutil
 
 from paring.errors import InputError
-from paring.pipeline.job import Job
+from paring.passes.job import Job
 from paring.resources import memory_limit
 
 # In bytes for the libraries and batches, and in copies of the float weights.

@@ -12,14 +12,16 @@ import safetensors.torch
 
 from paring.graph.network import for_the_user
 from paring.options import Options
-from paring.pipeline.checking import Candidate, Checker
-from paring.pipeline.job import Job
+from paring.passes.candidate import Candidate
+from paring.passes.job import Job
 from paring.pipeline.request import Request
-from paring.report.measurements import Report
+from paring.report.measurements import Disagreement, Report
 from paring.report.page import render_disagreements, render_page
 from paring.runtime.folder import claimed, publish, source_folders
 from paring.runtime.manifest import WEIGHTS_FILE, Manifest
+from paring.runtime.recipe import Recipe
 from paring.runtime.run_folder import DISAGREEMENTS_FILE, run_folder_of, write_private
+from paring.source.cascade import take_cascade_apart
 from paring.source.edits import take_apart
 from paring.train.devices import choose_device, limited_to
 from paring.train.team import joined
@@ -33,17 +35,20 @@ class Result:
     `run_folder` is the private folder that the last `save` wrote beside the output.
     """
 
-    def __init__(self, job: Job, chosen: Candidate, report: Report, checker: Checker) -> None:
-        self.model = for_the_user(chosen.network.cpu())
+    def __init__(
+        self, job: Job, chosen: Candidate, recipe: Recipe | None, report: Report, disagreements: list[Disagreement]
+    ) -> None:
+        self.model = chosen.cascade.cpu().eval() if chosen.cascade else for_the_user(chosen.network.cpu())
         self.report = report
         self.run_folder: Path | None = None
         self._sources: list[Path] = []
-        self._disagreements = render_disagreements(report, checker.disagreements(chosen))
+        self._disagreements = render_disagreements(report, disagreements)
         self._files = tempfile.TemporaryDirectory(prefix="paring-")
         folder = Path(self._files.name) / "output"
         shutil.move(chosen.file.parent, folder)
         edits, tensors = take_apart(chosen.network)
-        safetensors.torch.save_file(tensors, folder / WEIGHTS_FILE)
+        cascade, early_tensors = take_cascade_apart(chosen.cascade) if chosen.cascade else (None, {})
+        safetensors.torch.save_file(tensors | early_tensors, folder / WEIGHTS_FILE)
         job.source.save_companions(folder, job.encoder)
         (folder / "report.html").write_text(render_page(report), encoding="utf-8")
         manifest = Manifest(
@@ -54,7 +59,8 @@ class Result:
             text_columns=list(job.train.text_columns),
             source=job.source.origin,
             edits=edits,
-            recipe=chosen.recipe,
+            cascade=cascade,
+            recipe=recipe,
             files=sorted(path.name for path in folder.iterdir()),
             report=report.to_dict(),
         )

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from paring.graph.blocks import Block
 from paring.graph.integers import IntegerProduct
 from paring.quantization.influence import Influence
-from paring.quantization.retrain import Rates
+from paring.quantization.rates import Rates
 from paring.tasks.task import Task
 from paring.train.devices import mixed_precision
 from paring.train.loop import Progress
-from paring.train.retrain import Limits, retrain
+from paring.train.retrain import retrain
+from paring.train.schedule import Steps
 from paring.train.walk import Pair, Sample
 
 _PRODUCT_WEIGHT = 0.1  # of the products' own errors, beside that of the block's output
@@ -40,7 +41,13 @@ class BlockTraining:
         return error + _PRODUCT_WEIGHT * torch.stack(list(found.errors.values())).mean()
 
     def run(
-        self, lessons: Iterator[Sample], held_out: list[Sample], fixed: set[Tensor], limits: Limits, progress: Progress
+        self,
+        lessons: Iterator[Sample],
+        held_out: list[Sample],
+        fixed: set[Tensor],
+        steps: Steps,
+        threshold: float,
+        progress: Progress,
     ) -> None:
         """Train all of the block's parameters but the `fixed` ones, which they then join."""
         network = self.pair.network
@@ -48,7 +55,7 @@ class BlockTraining:
         own = [parameter for parameter in parts.parameters() if parameter not in fixed]
         products = [part for part in parts if isinstance(part, IntegerProduct) and part.bias not in fixed]
         fixed.update(own)
-        if not own or limits.period.left() <= 0:
+        if not own or steps.deadline.left() <= 0:
             return
 
         @torch.no_grad()
@@ -60,7 +67,16 @@ class BlockTraining:
             parameter.requires_grad_()
         for product in products:
             product.thaw()
-        retrain(parts, lessons, self.loss, error=error, rates=_RATES.of(parts), limits=limits, progress=progress)
+        retrain(
+            parts,
+            lessons,
+            self.loss,
+            error=error,
+            rates=_RATES.of(parts),
+            steps=steps,
+            threshold=threshold,
+            progress=progress,
+        )
         for product in products:
             product.settle()
         parts.requires_grad_(False)

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor, fx
 
 from paring.graph.capture import Batch
+from paring.graph.feed_forward import feed_forward_layers
 from paring.graph.integers import IntegerProduct, IntegerSum
 from paring.graph.layers import Convolution, Linear, Product, Sum, by_input, times_inputs
 from paring.graph.markers import marking
 from paring.graph.network import Network
-from paring.graph.rounding import Range
+from paring.graph.rounding import Range, token_gains
 from paring.graph.trace import operator
 from paring.quantization.weights import spanning
 from paring.runtime.precision import Precision
-from paring.runtime.recipe import INT8
 
-# Smaller matrices gain nothing from integers, and a model's last product is often one of them.
-_SMALLEST_WEIGHT = 4096
 _SAMPLES = 1536  # of each tensor
-# A spread is one more pass over the activations, so it is used only where the error is large without it.
+# A spread or a gain for each token takes more passes over the activations, so the error must be large without.
 _ERROR_WORTH_SMOOTHING = 1e-3
+_ERROR_AFTER_SMOOTHING = 0.5
 _OUTPUT_ERROR_WORTH_SPREADING = 0.05
+_STEPS_IN_AN_OCTAVE = 8
 _LARGEST_BIAS_STEPS = 2**24
 
 
@@ -35,13 +35,6 @@ class Seen:
     extremes: Tensor
     count: int  # of all the values of a channel
     places: int = 0  # the axes that follow the channels
-
-
-def quantize_products(network: Network, batches: Sequence[Batch], precision: Precision = INT8) -> None:
-    """Replace the convolutions and the large matrix products by integer ones, in place."""
-    products = network.find(Product).items()
-    large = [path for path, it in products if isinstance(it, Convolution) or it.weight.numel() >= _SMALLEST_WEIGHT]
-    calibrate_network(network, batches, dict.fromkeys(large, precision))
 
 
 @torch.no_grad()
@@ -56,11 +49,14 @@ def calibrate_network(
     ranged = [path for path, precision in precisions.items() if precision.fixed_range]
     sums = network.find(Sum) if any(isinstance(products[path], Convolution) for path in ranged) else {}
     inputs, outputs = _mark(network, [*ranged, *sums], batches)
+    # The file shares the inputs of these among several products, so it can't scale each token for one of them.
+    routed = tuple(f"{path}." for path, layer in feed_forward_layers(network).items() if layer.experts)
     for path, precision in precisions.items():
         if path in inputs:
-            network.set_submodule(
-                path, calibrate(products[path], precision, inputs[path], outputs[path], path in plain)
-            )
+            is_shared = path.endswith(".expand") or path.startswith(routed)
+            by_token = isinstance(products[path], Linear) and not is_shared
+            integer = calibrate(products[path], precision, inputs[path], outputs[path], path in plain, by_token)
+            network.set_submodule(path, integer)
         elif not precision.fixed_range:
             network.set_submodule(path, to_nearest(products[path], precision))
     for path, total in sums.items():
@@ -80,7 +76,7 @@ def _mark(network: Network, paths: list[str], batches: Sequence[Batch]) -> tuple
             # An even spread, not a stride: a stride could meet the same position in every row.
             chosen = torch.randperm(len(values), generator=generator)[: _SAMPLES // len(batches) + 1]
             marks[path, side].append(
-                Seen(values[chosen], torch.stack([values.amin(0), values.amax(0)]), len(values), places)
+                Seen(values[chosen], _coarse(torch.stack([values.amin(0), values.amax(0)])), len(values), places)
             )
 
     with marking(network, paths, mark):
@@ -91,6 +87,12 @@ def _mark(network: Network, paths: list[str], batches: Sequence[Batch]) -> tuple
         samples, extremes = torch.cat([it.samples for it in seen]), torch.cat([it.extremes for it in seen])
         sides[side][path] = Seen(samples.float(), extremes.float(), sum(it.count for it in seen), seen[0].places)
     return sides
+
+
+def _coarse(extremes: Tensor) -> Tensor:
+    """A little farther out, on a grid. An exact extreme is one row's value, and the file would give it away."""
+    exponents = (extremes.float().abs().log2() * _STEPS_IN_AN_OCTAVE).ceil() / _STEPS_IN_AN_OCTAVE
+    return extremes.sign() * exponents.exp2()
 
 
 def least_scale(bias: Tensor, input: Range | None, output: Range | None) -> Tensor:
@@ -126,15 +128,20 @@ def to_nearest(
 
 @torch.no_grad()
 def calibrate(
-    product: Product, precision: Precision, inputs: Seen, outputs: Seen, plain: bool = False
+    product: Product, precision: Precision, inputs: Seen, outputs: Seen, plain: bool = False, by_token: bool = False
 ) -> IntegerProduct:
     """The integer form of a product whose activations have a fixed range."""
     output = _output_range(outputs) if isinstance(product, Convolution) else None
     even, error = _fit(product, precision, inputs, None, output)
-    if plain or error < _ERROR_WORTH_SMOOTHING * float(outputs.samples.var(0, correction=0).sum()):
+    # By the typical token, since a few can be huge.
+    variance = (outputs.samples - outputs.samples.median(0).values).square().sum(1).median()
+    if plain or error < _ERROR_WORTH_SMOOTHING * float(variance):
         return even
-    smoothed, smoothed_error = _fit(product, precision, inputs, _smoothing(product, inputs), output)
-    return smoothed if smoothed_error < error / 2 else even
+    others = [_fit(product, precision, inputs, _smoothing(product, inputs), output)]
+    if by_token and (peak := _coarse(inputs.samples.amax(1).median())) > 0:
+        others.append(_fit(product, precision, inputs, None, output, peak))
+    best, least = min(others, key=lambda other: other[1])
+    return best if least < _ERROR_AFTER_SMOOTHING * error else even
 
 
 def _smoothing(product: Product, inputs: Seen) -> Tensor:
@@ -146,13 +153,24 @@ def _smoothing(product: Product, inputs: Seen) -> Tensor:
 
 
 def _fit(
-    product: Product, precision: Precision, inputs: Seen, spread: Tensor | None, output: Range | None
+    product: Product,
+    precision: Precision,
+    inputs: Seen,
+    spread: Tensor | None,
+    output: Range | None,
+    peak: Tensor | None = None,
 ) -> tuple[IntegerProduct, float]:
     """An integer product, and the variance of its error, summed over its outputs."""
     assert precision.activation_bits
     groups, samples = product.form.groups, inputs.samples
     gain = by_input(product.weight, groups).square().sum(1)
-    grid, rounded = _least_error_range(inputs, precision.activation_bits, gain, spread)
+    if peak is None:
+        grid, rounded = _least_error_range(inputs, precision.activation_bits, gain, spread)
+    else:
+        within = Seen(samples / token_gains(samples, peak), inputs.extremes.clamp(max=peak), inputs.count)
+        grid = _least_error_range(within, precision.activation_bits, gain, None)[0]
+        grid.peak = peak
+        rounded = grid(samples)
     integer = to_nearest(product, precision, grid, output)
     weight = integer.float_weight()
     shift = times_inputs(product.weight, samples.mean(0), groups) - times_inputs(weight, rounded.mean(0), groups)

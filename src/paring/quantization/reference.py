@@ -9,7 +9,7 @@ from paring.graph.capture import Batch
 from paring.graph.integers import IntegerProduct
 from paring.graph.layers import Window
 from paring.graph.network import Network
-from paring.graph.rounding import group_steps
+from paring.graph.rounding import group_steps, token_gains
 
 
 @torch.no_grad()
@@ -27,14 +27,15 @@ def integer_product(product: IntegerProduct, inputs: Tensor) -> Tensor:
         return _in_groups(product, inputs)
     grid, form = product.input, product.form
     zero = int(grid.zero())
-    steps = (inputs / grid.step()).round().clamp(-zero, grid.top - zero).to(torch.int32)
+    gains = 1.0 if grid.peak is None else token_gains(inputs, grid.peak)
+    steps = (inputs / gains / grid.step()).round().clamp(-zero, grid.top - zero).to(torch.int32)
     patches = form.patches(steps, product.weight).flatten(1 - product.weight.ndim)
     weights = product.whole_steps()[:, 0].chunk(form.groups)
     sums = torch.cat(
         [some @ weight.T for some, weight in zip(patches.chunk(form.groups, -1), weights, strict=True)], -1
     )
     if not isinstance(form, Window) or product.output is None:
-        return sums * product.sum_scale() + product.bias
+        return sums * product.sum_scale() * gains + product.bias
     outputs = ((sums + product.bias_steps().to(torch.int32)) * product.sum_scale()).movedim(-1, 1)
     return product.output(outputs.relu() if form.relu else outputs)
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -19,14 +18,15 @@ from paring.quantization.block_training import BlockTraining
 from paring.quantization.calibrate import calibrate_network, share_ranges
 from paring.quantization.compensate import compensate
 from paring.quantization.influence import measure_influence
-from paring.quantization.retrain import Rates
+from paring.quantization.rates import Rates
 from paring.quantization.tables import integer_table
 from paring.quantization.widths import Widths
 from paring.tasks.task import Task
 from paring.train.devices import mixed_precision
 from paring.train.journal import Journal
-from paring.train.loop import Period, Progress
-from paring.train.retrain import Limits, retrain
+from paring.train.loop import Progress
+from paring.train.retrain import retrain
+from paring.train.schedule import Deadline, Schedule
 from paring.train.walk import Costs, Pair, Sample
 
 _SAMPLE_BYTES = 2_000_000_000  # the most that the samples take, with what enters the next block
@@ -34,7 +34,7 @@ _MOST_CALIBRATING_BATCHES = 128
 _MOST_INFLUENCE_BATCHES = 16
 _MOST_BATCHES_JUDGING_A_BLOCK = 4
 # What a batch costs, in passes through the float network.
-_CALIBRATING_PASSES, _INFLUENCE_PASSES, _ADVANCING_PASSES, _TRAINING_PASSES = 5.0, 4.0, 2.2, 5.0
+CALIBRATING_PASSES, _INFLUENCE_PASSES, _ADVANCING_PASSES, _TRAINING_PASSES = 5.0, 4.0, 2.2, 5.0
 _EPOCHS = 3
 _INFLUENCE_SHARE = 0.05
 # Training on the outputs pays only over many steps, which a large model has no time for.
@@ -70,8 +70,9 @@ class Stages:
         generator: np.random.Generator,
         progress: Progress,
         journal: Journal | None = None,
+        schedule: Schedule | None = None,
     ) -> None:
-        self._journal = journal or Journal(None)
+        self._journal, self._schedule = journal or Journal(None), schedule or Schedule()
         self.twin, self.blocks, self.task, self.held_out = twin, blocks, task, held_out
         self._batches, self._distinct, self._generator, self._progress = batches, distinct, generator, progress
         self._ties = twin.ties()
@@ -99,7 +100,10 @@ class Stages:
 
     def calibrate(self, widths: Widths, token_counts: Tensor | None, seconds: float) -> Network:
         """The integer network with its errors compensated, from as many batches as the time allows."""
-        batches = self.take(min(_MOST_CALIBRATING_BATCHES, self.affordable(seconds, _CALIBRATING_PASSES)))
+        affordable = self.affordable(seconds, CALIBRATING_PASSES)
+        batches = self.take(
+            self._schedule.number("calibrating batches", lambda: min(_MOST_CALIBRATING_BATCHES, affordable))
+        )
         self._calibrating_batches = len(batches)
         network = rounded(self.twin, widths, token_counts, batches)
         pair, samples = Pair(network, self.twin), list(map(Sample, batches))
@@ -111,18 +115,18 @@ class Stages:
             self._advance(pair, block, samples)
         return network
 
-    def retrain(self, calibrated: Network, limits: Limits) -> Network | None:
-        """A retrained copy; None if the period is too short to be of use."""
+    def retrain(self, calibrated: Network, deadline: Deadline, most_steps: float, threshold: float) -> Network | None:
+        """A retrained copy; None if the time is too short. A block stops after `most_steps`, or at the `threshold`."""
         earlier, done = self.recall("retrained"), self._journal.fact("blocks") or 0
-        spare = limits.period.left() - sum(self._compensating_seconds[done:])
-        if (steps := self.affordable(spare, _TRAINING_PASSES)) < 10 and not earlier:
+        spare = deadline.left() - sum(self._compensating_seconds[done:])
+        steps = self._schedule.number("affordable steps", lambda: self.affordable(spare, _TRAINING_PASSES))
+        if steps < 10 and not earlier:
             return None
         network = earlier or calibrated.copy(sharing=self.twin)
         share = _OUTPUT_SHARE if _OUTPUT_SHARE * steps >= _STEPS_WORTH_THE_OUTPUT_SHARE else _SLIGHT_OUTPUT_SHARE
         if done < len(self.blocks):
-            period = Period.lasting(limits.period.left() - share * spare)
-            self._retrain_blocks(network, replace(limits, period=period), done)
-        self._retrain_on_outputs(network, limits)
+            self._retrain_blocks(network, deadline.earlier(share * spare), (1 - share) * steps, most_steps, threshold)
+        self._retrain_on_outputs(network, deadline, most_steps, threshold)
         return network
 
     @torch.no_grad()
@@ -132,17 +136,16 @@ class Stages:
             pairs = ((run_blocks(self.blocks, it, batch) for it in (network, self.twin)) for batch in self.held_out)
             return float(np.mean([float(self.task.divergence(*(it.float() for it in pair))) for pair in pairs]))
 
-    def _retrain_blocks(self, network: Network, limits: Limits, done: int) -> None:
-        """The first `done` blocks have been retrained by an earlier run."""
-
-        def spare(index: int) -> float:
-            return limits.period.left() - sum(self._compensating_seconds[index:])
-
+    def _retrain_blocks(
+        self, network: Network, deadline: Deadline, affordable_steps: float, most_steps: float, threshold: float
+    ) -> None:
+        done = self._journal.fact("blocks") or 0  # by an earlier run
+        passes = affordable_steps * _TRAINING_PASSES
         self._progress("Measuring which errors reach the output")
-        count = min(_MOST_INFLUENCE_BATCHES, self.affordable(_INFLUENCE_SHARE * spare(0), _INFLUENCE_PASSES))
+        count = min(_MOST_INFLUENCE_BATCHES, _INFLUENCE_SHARE * passes / _INFLUENCE_PASSES)
         influences = [*measure_influence(self.twin, self.blocks, self.task, self.take(count)), None]
-        steps = min(limits.steps, self.affordable(spare(0), _TRAINING_PASSES + _ADVANCING_PASSES / _EPOCHS))
-        samples = list(map(Sample, self.take(max(steps / _EPOCHS, self._calibrating_batches))))
+        expected_steps = min(most_steps, passes / (_TRAINING_PASSES + _ADVANCING_PASSES / _EPOCHS))
+        samples = list(map(Sample, self.take(max(expected_steps / _EPOCHS, self._calibrating_batches))))
         held_out = list(map(Sample, self.held_out[:_MOST_BATCHES_JUDGING_A_BLOCK]))
         pair, fixed = Pair(network, self.twin), _tied_parameters(network)
 
@@ -161,16 +164,16 @@ class Stages:
             compensate(pair, block, samples[: self._calibrating_batches], plain=self._ties.values())
             costs = self._costs.seconds[index:]
             advancing = _ADVANCING_PASSES * len(samples) * costs[0] * (not block.last)
-            period = Period.lasting(spare(index + 1) * costs[0] / sum(costs) - advancing)
+            spare = deadline.left() - sum(self._compensating_seconds[index + 1 :])
+            own_deadline = Deadline.after(spare * costs[0] / sum(costs) - advancing)
+            steps = self._schedule.steps(f"block {index + 1}", own_deadline, most_steps)
             say = self._saying(f"Retraining block {index + 1} of {len(self.blocks)}")
-            BlockTraining(pair, block, influence, self.task).run(
-                lessons(), held_out, fixed, replace(limits, period=period), say
-            )
+            BlockTraining(pair, block, influence, self.task).run(lessons(), held_out, fixed, steps, threshold, say)
             if self._journal.is_due or block.last:
                 self.keep({"retrained": network}, blocks=index + 1)
             self._advance(pair, block, samples + held_out)
 
-    def _retrain_on_outputs(self, network: Network, limits: Limits) -> None:
+    def _retrain_on_outputs(self, network: Network, deadline: Deadline, most_steps: float, threshold: float) -> None:
         """Train all scales, offsets and biases together, against the twin's outputs. The codes stay as they are."""
 
         def loss(batch: Batch) -> Tensor:
@@ -181,8 +184,10 @@ class Stages:
                 stream = checkpoint(block, network, batch, stream, use_reentrant=False)
             return self.task.divergence(stream_values(stream).float(), wanted.float())
 
-        if self.affordable(limits.period.left(), _TRAINING_PASSES) < len(self.held_out) + 2:
+        affordable = self._schedule.number("steps left", lambda: self.affordable(deadline.left(), _TRAINING_PASSES))
+        if affordable < len(self.held_out) + 2:
             return
+        steps = self._schedule.steps("scales", deadline, most_steps, self._journal.fact("scales") or 0.0)
         for parameter in set(network.parameters()) - _tied_parameters(network) - set(self.twin.parameters()):
             parameter.requires_grad_()
         say = self._saying("Retraining the scales on the outputs")
@@ -192,8 +197,9 @@ class Stages:
             loss,
             error=lambda: self.divergence(network),
             rates=_OUTPUT_RATES.of(network),
-            limits=limits,
-            progress=self._journal.keeping("scales", {"retrained": network}, limits.period, say),
+            steps=steps,
+            threshold=threshold,
+            progress=self._journal.keeping("scales", {"retrained": network}, steps, say),
         )
         network.requires_grad_(False)
 

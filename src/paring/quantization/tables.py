@@ -6,21 +6,14 @@ from torch import Tensor
 from paring.graph.integers import IntegerTable
 from paring.graph.layers import Table
 from paring.graph.network import Network
+from paring.runtime.encoding import FEWEST_ROWS_TO_SHOW_A_TOKEN
 
 _SMALLEST_TABLE_ENTRIES = 1000  # smaller tables gain nothing
 FINE_SHARE = 1 / 20  # of a table's entries
-# Anyone who has the file can list its 8-bit entries. A rarer token could give away a name in someone's row.
-_FEWEST_ROWS_FOR_A_FINE_ENTRY = 20
 
 
 def large_tables(network: Network) -> dict[str, Table]:
     return {path: table for path, table in network.find(Table).items() if len(table.weight) >= _SMALLEST_TABLE_ENTRIES}
-
-
-def quantize_tables(network: Network, bits: int, token_counts: Tensor | None = None) -> None:
-    """Replace the large float embedding tables, in place."""
-    for path, table in large_tables(network).items():
-        network.set_submodule(path, integer_table(table, bits, token_counts))
 
 
 @torch.no_grad()
@@ -34,7 +27,7 @@ def integer_table(table: Table, bits: int, token_counts: Tensor | None) -> Integ
     codes, scale = map(torch.cat, zip(*blocks, strict=True))
     if token_counts is not None and len(token_counts) <= len(codes):
         counts, tokens = token_counts.to(mean.device).topk(int(len(token_counts) * FINE_SHARE))
-        common = tokens[counts >= _FEWEST_ROWS_FOR_A_FINE_ENTRY]
+        common = tokens[counts >= FEWEST_ROWS_TO_SHOW_A_TOKEN]
         codes[common], scale[common] = _signed_codes(table.weight[common] - mean, 8)
     return IntegerTable(codes, scale, mean, bits)
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import onnxruntime
 
+from paring.options import Command
 from paring.resources import core_limit
 from paring.runtime.recipe import Recipe
 from paring.runtime.routing import Routing
@@ -93,6 +94,16 @@ class Mixture:
 
 
 @dataclass(frozen=True)
+class StageUse:
+    """A stage of a cascade, on the test rows."""
+
+    name: str
+    megabytes: float
+    share: float  # of the rows, that it answers
+    score_error: float | None  # on those: the mean distance of its probabilities from the original's
+
+
+@dataclass(frozen=True)
 class Report:
     source: str
     task: str
@@ -109,7 +120,9 @@ class Report:
     notes: list[str]
     machine: str
     seconds: float
-    method: Literal["compress", "distill", "quantize", "experts"] = "compress"
+    method: Command
+    rival: Measured | None = None  # ONNX Runtime's own int8
+    stages: list[StageUse] = field(default_factory=list)  # of a cascade
     modules: list[Module] = field(default_factory=list)
     mixtures: list[Mixture] = field(default_factory=list)
     unmet: str | None = None  # a budget or a floor that was asked for, and how far off the result is
@@ -129,16 +142,13 @@ class Disagreement:
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """What a dry run expects. The speed-up and the size are estimates, unlike all else here."""
+    """What a dry run finds. How much faster and smaller the model gets, only training can tell."""
 
     source: str
     task: str
     recipe: Recipe
-    speedup: float
-    megabytes: float
-    original_megabytes: float
-    within_floor: bool
-    within_budgets: bool
+    can_prune: bool
+    can_cascade: bool
     minutes: float
     gigabytes: float
     free_gigabytes: float

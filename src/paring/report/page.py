@@ -13,7 +13,7 @@ from paring.report.templates import render
 
 def render_page(report: Report) -> str:
     batch_size = report.original.speeds[0].batch_size
-    plot = picture(partial(_draw_candidates, report), f"Milliseconds for a batch of {batch_size}")
+    plot = picture(partial(_draw_candidates, report), f"Mean milliseconds for a batch of {batch_size}")
     return render("page.html", report=report, wording=wording, plot=plot)
 
 
@@ -24,10 +24,12 @@ def render_disagreements(report: Report, disagreements: Sequence[Disagreement]) 
 def _draw_candidates(report: Report, axes: Axes) -> None:
     """Each is numbered as in the table of candidates."""
     axes.axhline(report.quality.floor, color=INK, linestyle=":", label="The floor")
-    axes.plot(report.original.speeds[0].median_ms, 0, "s", color=INK, label="Original")
+    axes.plot(report.original.speeds[0].mean_ms, 0, "s", color=INK, label="Original")
+    if report.rival and report.rival.quality:
+        axes.plot(report.rival.speeds[0].mean_ms, report.rival.quality.drop, "D", color=INK, label=report.rival.name)
     for number, item in enumerate(report.candidates, 1):
         if item.speeds and item.quality:
-            place, chosen = (item.speeds[0].median_ms, item.quality.drop), item == report.compressed
+            place, chosen = (item.speeds[0].mean_ms, item.quality.drop), item == report.compressed
             bound = [[0.0], [max(0.0, item.quality.bound - item.quality.drop)]]
             axes.errorbar(*place, bound, fmt="o", color=GREEN if chosen else BLUE, label="Chosen" if chosen else None)
             axes.annotate(str(number), place, xytext=(6, 4), textcoords="offset points")

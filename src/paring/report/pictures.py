@@ -20,6 +20,6 @@ def picture(draw: Callable[[Axes], None], across: str) -> str:
         axes = figure.subplots()
         draw(axes)
         axes.set_xlabel(across)
-        figure.legend(frameon=False, loc="outside upper center", ncols=3)
+        figure.legend(frameon=False, loc="outside upper center", ncols=4)
         figure.savefig(drawn := io.BytesIO(), format="svg", transparent=True)
     return f"data:image/svg+xml;base64,{base64.b64encode(drawn.getvalue()).decode()}"

@@ -16,7 +16,7 @@ def headline(report: Report) -> str:
     shrink = report.original.megabytes / report.compressed.megabytes
     size = f"{shrink:.1f}x smaller" if shrink >= 1.05 else f"{report.compressed.megabytes:.1f} MB"
     speed = f"{report.speedup:.1f}x faster" if report.speedup >= 1.05 else f"no faster ({report.speedup:.2f}x)"
-    side = "outside" if report.verdict == "missed" else "within"
+    side = {"missed": "outside", "inconclusive": "perhaps within"}.get(report.verdict, "within")
     return f"{report.verdict.capitalize()}: {side} the floor, {speed} and {size}."
 
 
@@ -44,16 +44,12 @@ def explain(quality: Quality) -> str:
 
 
 def expectation(forecast: Forecast) -> list[str]:
-    doubts = {
-        "The floor looks out of reach": not forecast.within_floor,
-        "The budgets look out of reach": not forecast.within_budgets,
-    }
+    methods = [f"start from the recipe: {forecast.recipe.name}"]
+    methods += ["prune it, if the time allows"] * forecast.can_prune + ["build a cascade"] * forecast.can_cascade
     return [
         f"{forecast.source} ({forecast.task}) would learn from {forecast.rows:,} rows, and be checked on up to "
-        f"{forecast.checked_rows:,}. The likeliest recipe is: {forecast.recipe.name}.",
-        f"Expect roughly {forecast.speedup:.1f}x the speed, and {forecast.megabytes:.3g} MB instead of "
-        f"{forecast.original_megabytes:.3g}. Training finds how deep the cut can go, so both can be off by half.",
-        *(f"{words} with that recipe." for words, holds in doubts.items() if holds),
+        f"{forecast.checked_rows:,}. The run would {'; '.join(methods)}.",
+        "How much faster and smaller the model gets, only training can tell.",
         f"It would take up to {forecast.minutes:.3g} minutes and about {forecast.gigabytes:.1f} GB of memory; "
         f"{forecast.free_gigabytes:.1f} GB is free. Nothing was written.",
     ]
@@ -75,12 +71,45 @@ def comparison(model: Measured, original: Measured | None) -> list[list[str]]:
     base = original or model
     for old, new in zip(base.speeds, model.speeds, strict=True):
         batch = f"Batch {new.batch_size}"
+        add(f"{batch}, mean ms", old.mean_ms, new.mean_ms, 2, f"{old.mean_ms / new.mean_ms:.1f}x")
         add(f"{batch}, median ms", old.median_ms, new.median_ms, 2, f"{old.median_ms / new.median_ms:.1f}x")
         add(f"{batch}, 95th percentile ms", old.p95_ms, new.p95_ms, 2, f"{old.p95_ms / new.p95_ms:.1f}x")
         gain = new.rows_per_second / old.rows_per_second
         add(f"{batch}, rows a second", old.rows_per_second, new.rows_per_second, 0, f"{gain:.1f}x")
     add("File, MB", base.megabytes, model.megabytes, 1, f"{base.megabytes / model.megabytes:.1f}x")
     return lines
+
+
+def against_the_rival(report: Report) -> list[str]:
+    if not (rival := report.rival):
+        return []
+    gains = [
+        f"{theirs.mean_ms / own.mean_ms:.1f}x at batch {own.batch_size}"
+        for own, theirs in zip(report.compressed.speeds, rival.speeds, strict=True)
+    ]
+    speedup = report.original.speeds[0].mean_ms / rival.speeds[0].mean_ms
+    loss = f" and loses {rival.quality.drop:.2f} {rival.quality.unit}" if rival.quality else ""
+    theirs = f"{rival.name} gives {speedup:.1f}x in {rival.megabytes:.1f} MB{loss}."
+    return [f"{theirs} Against it, the speed is {' and '.join(gains)}."]
+
+
+def is_pruned(report: Report) -> bool:
+    return any(layer.after < layer.before or layer.width_after < layer.width_before for layer in report.layers)
+
+
+STAGE_COLUMNS = ["Stage", "Rows answered", "Error in the scores", "MB"]
+
+
+def stage_lines(report: Report) -> list[list[str]]:
+    return [
+        [
+            f"{number}. {stage.name}",
+            f"{stage.share:.0%}",
+            "" if stage.score_error is None else f"{stage.score_error:.3f}",
+            f"{stage.megabytes:.1f}",
+        ]
+        for number, stage in enumerate(report.stages, 1)
+    ]
 
 
 def timing(task: str) -> str:
@@ -95,14 +124,17 @@ def candidate_columns(report: Report) -> list[str]:
     return ["Candidate", "Verdict", lost, "95% bound", "Speed-up", "MB"]
 
 
-def candidate_lines(report: Report) -> list[list[str]]:
+def candidate_lines(report: Report, brief: bool = False) -> list[list[str]]:
+    """If `brief`, only those that were timed, and the first miss."""
     lines = []
     for number, item in enumerate(report.candidates, 1):
+        if brief and not item.speeds and not (item.quality and not item.quality.holds):
+            continue
         judged = ["not checked", "", ""]
         if quality := item.quality:
             verdict = f"missed: {', '.join(quality.harmed_classes[:3])}" if quality.harmed_classes else quality.verdict
             judged = [verdict, f"{quality.drop:.2f}", f"{quality.bound:.2f}"]
-        speedup = f"{report.original.speeds[0].median_ms / item.speeds[0].median_ms:.1f}x" if item.speeds else ""
+        speedup = f"{report.original.speeds[0].mean_ms / item.speeds[0].mean_ms:.1f}x" if item.speeds else ""
         chosen = " (chosen)" if item == report.compressed else ""
         lines.append([f"{number}. {item.name}{chosen}", *judged, speedup, f"{item.megabytes:.1f}"])
     return lines

@@ -13,6 +13,8 @@ from paring.runtime.session import Feed
 from paring.runtime.words import word_numbers
 from paring.tasks.task import SPANS, TEXTS, WORDS, objects
 
+# Anyone who has the file can see which tokens were treated apart. A rarer one could be a name in someone's row.
+FEWEST_ROWS_TO_SHOW_A_TOKEN = 20
 SERVING_TOKENS = 1024  # the most in one batch: more no longer fits a core's cache
 POOLING_MASK = "pooling_mask"  # an input of the embedders that leave their prompt out of the pooling
 _SHORT_SENTENCE = 16

@@ -8,13 +8,15 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from paring.errors import InputError, first_line
+from paring.runtime.cascade import Exit, FirstStageSizes
 from paring.runtime.encoders import Inputs
 from paring.runtime.precision import Precision
 from paring.runtime.recipe import Recipe
 from paring.runtime.routing import Routing
 from paring.tasks.outputs import Outputs
+from paring.tasks.task import Decisions
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "paring.json"
 MODEL_FILE = "model.onnx"
 # Not `model.safetensors`: transformers would open that, and silently fill the gaps with random weights.
@@ -95,6 +97,15 @@ class Edits:
     experts: dict[str, Routing] = field(default_factory=dict)  # of the feed-forward layers that were split
 
 
+@dataclass(frozen=True)
+class StoredCascade:
+    """The manifest's own edits are those of the last stage. The weights of stage n are named `stages.n.`, from 0."""
+
+    decisions: Decisions
+    early: list[Edits | FirstStageSizes]
+    exits: list[Exit]  # of all stages
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     format_version: int = FORMAT_VERSION
@@ -105,6 +116,7 @@ class Manifest:
     text_columns: list[str]
     source: Origin
     edits: Edits
+    cascade: StoredCascade | None = None
     recipe: Recipe | None = None  # of a folder that `compress` made
     files: list[str]
     report: dict[str, Any]
@@ -118,9 +130,16 @@ def read_manifest(folder: Path) -> Manifest:
     if not path.is_file():
         raise InputError(f"{folder} is not an output folder of Paring's: it has no {MANIFEST_FILE}.")
     try:
-        stored = json.loads(path.read_bytes())
+        stored = json.loads(path.read_bytes(), object_hook=_with_mean_time)
         if (version := stored["format_version"]) <= FORMAT_VERSION:
             return TypeAdapter(Manifest).validate_python(stored)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. Copy or make the folder again.") from error
     raise InputError(f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Paring.")
+
+
+def _with_mean_time(stored: dict[str, Any]) -> dict[str, Any]:
+    """A speed of format 1 has no mean time, but its rows a second give it exactly."""
+    if {"batch_size", "median_ms", "rows_per_second"} <= stored.keys():
+        stored.setdefault("mean_ms", 1000 * stored["batch_size"] / stored["rows_per_second"])
+    return stored

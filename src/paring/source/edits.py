@@ -62,7 +62,8 @@ def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor], exa
     def stored_range(path: str, bits: int | None) -> Range | None:
         if bits is None or f"{path}.log_scale" not in tensors:
             return None
-        return Range(bits, tensors[f"{path}.log_scale"], tensors[f"{path}.offset"], tensors.get(f"{path}.spread"))
+        optional = tensors.get(f"{path}.spread"), tensors.get(f"{path}.peak")
+        return Range(bits, tensors[f"{path}.log_scale"], tensors[f"{path}.offset"], *optional)
 
     integers = {}
     for path, precision in edits.precisions.items():

@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 
 from paring.errors import InputError, first_line
+from paring.graph.cascade import Cascade
 from paring.graph.network import Network, Whole
 from paring.runtime.encoding import TextInputs
 from paring.runtime.folder import is_inside, open_folder, reading
@@ -23,7 +24,7 @@ from paring.source.adapters import has_adapter, merged
 from paring.source.heads import name_classes
 from paring.source.hub import Location, read_json
 from paring.source.pretrained import from_hub, from_pretrained_module, preprocessors, sharing_weights
-from paring.source.reopen import LOADERS, load_network, read_config
+from paring.source.reopen import LOADERS, load_model, read_config
 from paring.source.source import Source
 from paring.source.table import read_shape
 
@@ -50,6 +51,8 @@ def open_source(
         folder = Path(model) / location.within("")
         source = _from_output(folder) if (folder / MANIFEST_FILE).is_file() else from_hub(location, task)
     source.module.float().eval().cpu()
+    if isinstance(source.module, Cascade):
+        source = replace(source, module=source.module.last, cascade=source.module)
     if tokenizer is not None:  # sentence-transformers would use the folder's
         source = replace(source, tokenizer=copy.deepcopy(tokenizer), sentence_folder=None)
     return source if image_processor is None else replace(source, image_processor=copy.deepcopy(image_processor))
@@ -91,7 +94,7 @@ def _call(factory: str) -> nn.Module:
 
 def _from_module(model: nn.Module, task: str | None) -> Source:
     model = copy.deepcopy(model.network if isinstance(model, Whole) else model).float().eval().cpu()
-    if isinstance(model, Network):
+    if isinstance(model, Network | Cascade):
         return Source(model, Origin("a Paring network", "module"))
     if has_adapter(model):
         model = merged(model)
@@ -110,7 +113,7 @@ def _check_tokenizer_stays_in(folder: Path) -> None:
 
 def _from_output(folder: Path) -> Source:
     manifest = open_folder(folder)
-    network = load_network(folder)
+    network = load_model(folder)
     if isinstance(manifest.inputs, TableInputs):
         shape, table = read_shape(folder), TableEncoder(manifest.inputs)
         return Source(network, manifest.source, manifest.task, tuple(manifest.classes), config=shape, table=table)

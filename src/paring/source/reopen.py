@@ -12,11 +12,13 @@ from torch import nn
 
 from paring.errors import InputError, first_line
 from paring.graph.capture import recapture
+from paring.graph.cascade import Cascade
 from paring.graph.network import Network, for_the_user
 from paring.runtime.encoders import open_encoder
 from paring.runtime.folder import open_folder, reading
 from paring.runtime.manifest import WEIGHTS_FILE, Manifest
 from paring.source.attention import AttentionStudent
+from paring.source.cascade import put_cascade_together
 from paring.source.decoder import Decoder, EncoderDecoder
 from paring.source.edits import put_together
 from paring.source.examples import made_up_batch
@@ -40,10 +42,11 @@ def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) 
 
     Its weights don't matter, and it isn't changed.
     """
-    return for_the_user(load_network(Path(folder), module))
+    model = load_model(Path(folder), module)
+    return model if isinstance(model, Cascade) else for_the_user(model)
 
 
-def load_network(folder: Path, module: nn.Module | None = None) -> Network:
+def load_model(folder: Path, module: nn.Module | None = None) -> Network | Cascade:
     manifest = open_folder(folder)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -54,7 +57,11 @@ def load_network(folder: Path, module: nn.Module | None = None) -> Network:
     if NETWORK_FILE in manifest.files:  # a table's network as it was trained, with no edits
         return network.eval()
     try:
-        put_together(network, manifest.edits, safetensors.torch.load_file(folder / WEIGHTS_FILE), example)
+        tensors = safetensors.torch.load_file(folder / WEIGHTS_FILE)
+        if manifest.cascade:
+            with torch.random.fork_rng(devices=[]):
+                return put_cascade_together(network, manifest.cascade, manifest.edits, tensors, example).eval()
+        put_together(network, manifest.edits, tensors, example)
     except (KeyError, IndexError, RuntimeError, OSError, safetensors.SafetensorError) as error:
         raise InputError(
             f"The weights in {folder} are damaged, or are for another model: {first_line(error)}"

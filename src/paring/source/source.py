@@ -12,6 +12,7 @@ from torch import nn
 from paring.data.rows import UNNAMED, Rows
 from paring.errors import InputError
 from paring.graph.calling import parameter_names
+from paring.graph.cascade import Cascade
 from paring.graph.network import Network, for_the_user
 from paring.runtime.encoders import Encoder, prompt_encoder
 from paring.runtime.encoding import POOLING_MASK, ArrayEncoder, ArrayInput, TextEncoder, TextInputs
@@ -48,6 +49,7 @@ class Source:
     # The source's own answers come from these. A model that Paring has made has neither.
     reference: nn.Module | None = None  # the model as its library has it, sharing its weights with `module`
     sentence_folder: Path | None = None  # for sentence-transformers to open
+    cascade: Cascade | None = None  # that Paring has made; the module is then its last stage
 
     @property
     def callable(self) -> nn.Module:

@@ -17,7 +17,7 @@ from paring.runtime.folder import open_folder, publish
 from paring.runtime.manifest import MODEL_FILE, Edits, Manifest, Origin
 from paring.runtime.session import Session, file_megabytes
 from paring.runtime.tables import FEATURES, TableEncoder, TableInputs
-from paring.runtime.timing import time_serving
+from paring.runtime.timing import reported_sizes, time_serving
 from paring.source.table import NETWORK_FILE, read_network
 from paring.table.export import write_onnx
 from paring.table.fitting import Fitted
@@ -65,7 +65,9 @@ def write_folder(fitted: Fitted, destination: Path) -> TableReport:
 def _measure(file: Path, inputs: TableInputs) -> Measured:
     """On made-up rows, since a fitted model keeps none of the user's."""
     rows = Rows({FEATURES: np.random.default_rng(0).standard_normal((_TIMED_ROWS, inputs.width), np.float32)})
-    speeds = time_serving({file: Session(file, takes_turns=True)}, TableEncoder(inputs), rows, 1, _TIMING_SECONDS)
+    speeds = time_serving(
+        {file: Session(file, takes_turns=True)}, TableEncoder(inputs), rows, reported_sizes(1), _TIMING_SECONDS
+    )
     return Measured(MODEL_FILE, file_megabytes(file), speeds[file], None)
 
 

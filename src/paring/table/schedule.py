@@ -10,7 +10,8 @@ from torch import Tensor
 
 from paring.source.table import TableNetwork
 from paring.table.corruption import RowNumbers
-from paring.train.loop import Period, train
+from paring.train.loop import train
+from paring.train.schedule import Steps
 
 _Lesson = TypeVar("_Lesson")
 
@@ -33,17 +34,9 @@ def train_for(
     faster: Callable[[str], float] = lambda name: 1.0,
 ) -> int:
     """Returns the steps taken."""
-    taken = 0
-
-    def counted() -> Iterator[_Lesson]:
-        nonlocal taken
-        for lesson in lessons:
-            taken += 1
-            yield lesson
-
-    period = Period(0, steps, lambda: taken)
-    train(network, counted(), loss, rate=lambda: rate, period=period, progress=lambda _: None, faster=faster)
-    return taken
+    schedule = Steps(steps)
+    train(network, lessons, loss, rate=lambda _: rate, steps=schedule, progress=lambda _: None, faster=faster)
+    return schedule.taken
 
 
 def with_patience(

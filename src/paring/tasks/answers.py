@@ -52,6 +52,7 @@ def _texts(label: Any) -> list[str]:
 
 class Answers(Task):
     name = "answers"
+    decisions = "span"
     has_label_loss = False
     reads_places = True
     usual_columns = ("question", "context")

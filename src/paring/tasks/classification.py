@@ -110,6 +110,7 @@ class Classification(Task):
     """Outputs with one name, as ImageNet's two cranes, are one class: a label or an answer can't tell them apart."""
 
     name = "classification"
+    decisions = "class"
 
     @cached_property
     def _namesakes(self) -> Array:
@@ -167,6 +168,10 @@ class Classification(Task):
     def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         others = labels.new_tensor(self._namesakes) != labels[:, None]
         return -outputs.log_softmax(1).masked_fill(others, -np.inf).logsumexp(1).mean()
+
+    def score_errors(self, outputs: Array, original: Array) -> Array:
+        """In the probability of the original's class."""
+        return np.abs(probabilities(outputs) - probabilities(original))[np.arange(len(outputs)), original.argmax(1)]
 
     def closeness(self, outputs: Array, original: Array) -> dict[str, float]:
         wanted, given = (np.maximum(probabilities(it.astype(np.float64)), 1e-300) for it in (original, outputs))

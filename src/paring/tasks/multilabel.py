@@ -21,6 +21,7 @@ def _micro_f1(predicted: Array, actual: Array) -> Scorer:
 
 class MultiLabel(Task):
     name = "multi-label"
+    decisions = "labels"
     empty_label_counts = True
 
     def predict(self, outputs: Array) -> Array:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Array = NDArray[Any]
+# What a row's logits decide: one class, yes or no for each label, a tag for each word, or a start and an end.
+Decisions = Literal["class", "labels", "tags", "span"]
 Scorer = Callable[[Array], float]  # row numbers to a score from 0 to 1, so that rows can be resampled
 
 # What a feed holds beside the model's inputs, if its task `reads_places`: each row's text (the second of a pair),
@@ -113,6 +115,7 @@ class Task(ABC):
     empty_label_counts: ClassVar[bool] = False  # or else a row with an empty label is an unlabelled one
     has_label_loss: ClassVar[bool] = True
     reads_places: ClassVar[bool] = False  # its answers are places in the text
+    decisions: ClassVar[Decisions | None] = None  # without them, a stage of a cascade can't tell when it is sure
     usual_columns: ClassVar[tuple[str, ...]] = ()
     usual_labels: ClassVar[tuple[str, ...]] = ()
     classes: tuple[str, ...] = ()
@@ -180,6 +183,14 @@ class Task(ABC):
     def closeness(self, outputs: Array, original: Array) -> dict[str, float]:
         """Finer figures of likeness to the original, by name, to show beside the metric."""
         return {}
+
+    def score_errors(self, outputs: Array, original: Array) -> Array:
+        """For each row, how far the probabilities that a user reads are from the original's."""
+        scores = [
+            [values for name, values in self.columns(side).items() if name.startswith("score")]
+            for side in (outputs, original)
+        ]
+        return np.abs(np.subtract(scores[0], scores[1])).mean(0)
 
     def gaps(self, outputs: Array, original: Array) -> Array:
         """For each row, how far its answer is from the original's; 0 where it is the same."""

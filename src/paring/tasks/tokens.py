@@ -54,6 +54,7 @@ def _f1(given: list[list[_Entity]], wanted: list[list[_Entity]]) -> Scorer:
 
 class Tokens(Task):
     name = "tokens"
+    decisions = "tags"
     has_label_loss = False
     reads_places = True
     usual_columns = ("tokens",)
@@ -96,6 +97,10 @@ class Tokens(Task):
 
     def columns(self, outputs: Array) -> dict[str, Array]:
         return {"entities": objects(json.dumps(row, ensure_ascii=False) for row in self.predict(outputs))}
+
+    def score_errors(self, outputs: Array, original: Array) -> Array:
+        gaps = (np.abs(given.scores - wanted.scores) for given, wanted in zip(outputs, original, strict=True))
+        return np.array([gap.mean() if len(gap) else 0.0 for gap in gaps])
 
     def in_words(self, outputs: Array) -> list[str]:
         return ["; ".join(f"{it['text']}: {it['label']}" for it in row) for row in self.predict(outputs)]

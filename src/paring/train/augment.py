@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from paring.data.rows import Rows, text_rows
-from paring.graph.layers import Table
 from paring.graph.network import Network
 from paring.runtime.encoding import TextEncoder
 from paring.train.devices import mixed_precision
@@ -77,11 +76,11 @@ class TokenSwapper:
     def of(cls, network: Network, encoder: TextEncoder, seed: int) -> "TokenSwapper | None":
         """None if no table has an entry for each token."""
         tokens = encoder.tokenizer.get_vocab_size()
-        tables = [table.weight for table in network.find(Table).values() if len(table.weight) >= tokens]
-        if not tables or tokens <= 4 * _SIMILAR_TOKENS:
+        table = network.word_table(tokens)
+        if table is None or tokens <= 4 * _SIMILAR_TOKENS:
             return None
         fixed = [*encoder.tokenizer.get_added_tokens_decoder(), encoder.inputs.pad_id]
-        return cls(min(tables, key=len)[:tokens], fixed, seed)
+        return cls(table, fixed, seed)
 
     def __call__(self, batches: list[Tensor]) -> None:
         """Change batches of ids (rows, length) in place, each row at a rate of its own."""

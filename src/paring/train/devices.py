@@ -2,8 +2,10 @@
 
 import ctypes
 import platform
+import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
@@ -18,6 +20,8 @@ from paring.runtime.session import Feed
 from paring.tasks.task import model_inputs
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for these settings
+_TIMED_WIDTH = 384
+_BFLOAT16_GAIN = 1.3  # less than this is lost again in casts
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -33,11 +37,23 @@ def choose_device(name: str | None) -> torch.device:
 def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return device.type == "cpu" and _bfloat16_is_faster()
+
+
+@cache
+def _bfloat16_is_faster() -> bool:
+    """By timing a product. A chip may have the instructions, and torch still be kept from using them."""
+
+    def seconds(dtype: torch.dtype) -> float:
+        matrix = torch.ones(_TIMED_WIDTH, _TIMED_WIDTH, dtype=dtype)
+        with torch.autocast("cpu", enabled=False):
+            return min(timeit.repeat(lambda: torch.nn.functional.linear(matrix, matrix), number=1, repeat=8))
+
+    return _BFLOAT16_GAIN * seconds(torch.bfloat16) < seconds(torch.float32)
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:
-    """Matrix products in bfloat16 where the hardware has instructions for it."""
+    """Matrix products in bfloat16 where that is faster."""
     return torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import safetensors.torch
 from pydantic import TypeAdapter
+from torch import Tensor
 
 from paring.errors import InputError
 from paring.graph.capture import Batch
@@ -16,7 +17,8 @@ from paring.graph.network import Network
 from paring.runtime.folder import alone_in
 from paring.runtime.manifest import Edits
 from paring.source.edits import put_together, take_apart
-from paring.train.loop import Period, Progress
+from paring.train.loop import Progress
+from paring.train.schedule import Steps
 
 SECONDS_BETWEEN = 45.0
 _PREFIX = "paring-checkpoint-"  # of all that it writes, and may delete
@@ -31,6 +33,7 @@ class Journal:
         self._state: dict[str, Any] = {"facts": {}, "files": {}}
         self._started = self._saved = time.monotonic()
         self._base: tuple[Network, Batch] | None = None
+        self.schedule: dict[str, list[float]] = {}  # the values of the run's schedule, which are kept too
         self.spent = 0.0  # the seconds that earlier runs had used
 
     @contextmanager
@@ -46,6 +49,7 @@ class Journal:
                     stored = json.loads((self._folder / _STATE).read_bytes())
                     if stored["identity"] == self._state["identity"]:
                         self._state, self.spent = stored, stored["spent"]
+                        self.schedule.update(stored["schedule"])
                 self._started = started - self.spent
                 yield
             finally:
@@ -60,15 +64,10 @@ class Journal:
         return self._state["facts"].get(name)
 
     def recall(self, name: str) -> Network | None:
-        if not (self._folder and self._base and (file := self._state["files"].get(name))):
+        if not (self._base and (stored := self._read(name))):
             return None
         network = self._base[0].copy().cpu()
-        try:
-            with safetensors.safe_open(self._folder / Path(file).name, "pt") as stored:
-                edits = TypeAdapter(Edits).validate_json(stored.metadata()["edits"])
-                put_together(network, edits, {key: stored.get_tensor(key) for key in stored.keys()}, self._base[1])  # noqa: SIM118
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InputError(f"The checkpoint is damaged. Delete {self._folder} to start again.") from error
+        put_together(network, TypeAdapter(Edits).validate_json(stored[1]["edits"]), stored[0], self._base[1])
         return network.to(self._base[0].device)
 
     def keep(self, networks: dict[str, Network], **facts: Any) -> None:
@@ -78,38 +77,53 @@ class Journal:
             bare = network.copy(sharing=network)
             bare.drop_readouts()
             edits, tensors = take_apart(bare)
-            file = self._state["files"][name] = f"{_PREFIX}{time.time_ns()}.safetensors"
-            safetensors.torch.save_file(
-                tensors, self._folder / file, {"edits": TypeAdapter(Edits).dump_json(edits).decode()}
-            )
+            self._write(name, tensors, {"edits": TypeAdapter(Edits).dump_json(edits).decode()})
         self._state["facts"] |= facts
         self._saved = time.monotonic()
         (fresh := self._folder / f"{_PREFIX}new").write_text(
-            json.dumps(self._state | {"spent": self._saved - self._started})
+            json.dumps(self._state | {"spent": self._saved - self._started, "schedule": self.schedule})
         )
         fresh.replace(self._folder / _STATE)
         for old in self._folder.glob(f"{_PREFIX}*.safetensors"):
             if old.name not in self._state["files"].values():
                 old.unlink()
 
+    def keep_tensors(self, name: str, tensors: dict[str, Tensor], **facts: Any) -> None:
+        """For a model that doesn't descend from the original."""
+        self._write(name, tensors, {})
+        self.keep({}, **facts)
+
+    def recall_tensors(self, name: str) -> dict[str, Tensor] | None:
+        stored = self._read(name)
+        return stored[0] if stored else None
+
+    def _write(self, name: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        if self._folder:
+            file = self._state["files"][name] = f"{_PREFIX}{time.time_ns()}.safetensors"
+            safetensors.torch.save_file(tensors, self._folder / file, metadata)
+
+    def _read(self, name: str) -> tuple[dict[str, Tensor], dict[str, str]] | None:
+        if not (self._folder and (file := self._state["files"].get(name))):
+            return None
+        try:
+            with safetensors.safe_open(self._folder / Path(file).name, "pt") as stored:
+                return {key: stored.get_tensor(key) for key in stored.keys()}, stored.metadata()  # noqa: SIM118
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InputError(f"The checkpoint is damaged. Delete {self._folder} to start again.") from error
+
     @property
     def is_due(self) -> bool:
         return time.monotonic() - self._saved >= SECONDS_BETWEEN
 
-    def keeping(self, stage: str, networks: dict[str, Network], period: Period, progress: Progress) -> Progress:
-        """A `progress` that also keeps these networks now and then, and how much of the period has passed."""
+    def keeping(self, stage: str, networks: dict[str, Network], steps: Steps, progress: Progress) -> Progress:
+        """A `progress` that also keeps these networks now and then, and the share of the steps that is done."""
 
         def keep_and_say(line: str) -> None:
             if self.is_due:
-                self.keep(networks, **{stage: period.done()})
+                self.keep(networks, **{stage: steps.done})
             progress(line)
 
         return keep_and_say
-
-    def resumed(self, stage: str, period: Period) -> Period:
-        """The period, begun so much earlier that as much of it has passed as had in that stage."""
-        done = min(self.fact(stage) or 0.0, 0.999)
-        return Period(period.start - max(0.0, period.length) * done / (1 - done), period.end, period.clock)
 
     def discard(self) -> None:
         """Once the result is safe."""

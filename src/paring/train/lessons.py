@@ -18,6 +18,8 @@ from paring.runtime.images import PIXELS, ImageEncoder
 from paring.train.augment import TokenSwapper, blend, jitter, remix
 from paring.train.cache import Lesson, LessonCache
 from paring.train.devices import to_batch
+from paring.train.loop import Progress
+from paring.train.schedule import Steps
 from paring.train.teacher import Teacher
 
 BATCH_TOKENS = 1024
@@ -79,7 +81,10 @@ def _augmented_batches(
 
 
 class Lessons(Iterator[Lesson]):
-    """With `rows_first`, nothing is augmented or repeated until every row has been seen."""
+    """With `rows_first`, nothing is augmented or repeated until every row has been seen.
+
+    `answer` stands in for the teacher's own `lesson`, with the same answers in less time.
+    """
 
     def __init__(
         self,
@@ -90,6 +95,7 @@ class Lessons(Iterator[Lesson]):
         *,
         labeller: Labeller | None = None,
         rows_first: bool = False,
+        answer: Callable[[Batch], Lesson] | None = None,
     ) -> None:
         self.teacher = teacher
         self.cache = LessonCache()
@@ -98,17 +104,26 @@ class Lessons(Iterator[Lesson]):
         self._generator = np.random.default_rng(seed)
         self._first = self._real() if rows_first else iter(())
         self._new = self._mixed(rows_first)
+        self._answer = answer or teacher.lesson
+        self._unused = 0  # the last so many in the cache were labelled ahead
 
     def __next__(self) -> Lesson:
         self.count += 1
+        if unused := min(self._unused, len(self.cache)):
+            self._unused = unused - 1
+            return self.cache.get(len(self.cache) - unused, self.teacher.device)
         new = next(self._first, None)
         if new is None and self._generator.random() < _REPEATED_SHARE * min(1.0, len(self.cache) / 200):
             return self._repeat()
-        batch, labels = new or next(self._new)
-        lesson = replace(self.teacher.lesson(batch), labels=labels)
-        if 0 < lesson.outputs.nbytes <= _MOST_CACHED_BYTES:
-            self.cache.add(lesson)
-        return lesson
+        return self._labelled(*new or next(self._new))
+
+    def label_ahead(self, steps: Steps, progress: Progress) -> None:
+        """Fill the cache, a batch for each step. These lessons are the next to be given."""
+        while steps.remain():
+            self._labelled(*next(self._new))
+            steps.taken += 1
+            progress(f"Labelling rows with the original: batch {steps.taken}")
+        self._unused = steps.taken
 
     def for_another_process(self) -> Callable[[int, torch.device], "Lessons"]:
         """From that process's number and device to lessons of its own."""
@@ -118,6 +133,12 @@ class Lessons(Iterator[Lesson]):
 
     def close(self) -> None:
         self.cache.close()
+
+    def _labelled(self, batch: Batch, labels: Batch) -> Lesson:
+        lesson = replace(self._answer(batch), labels=labels)
+        if 0 < lesson.outputs.nbytes <= _MOST_CACHED_BYTES:
+            self.cache.add(lesson)
+        return lesson
 
     def _real(self) -> Iterator[tuple[Batch, Batch]]:
         for batch, numbers in numbered_batches(self._rows, self._encoder, self._generator, self.teacher.device):

@@ -1,14 +1,13 @@
 """The one training loop."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from paring.train.devices import mixed_precision
+from paring.train.schedule import Steps
 from paring.train.team import Team
 
 Progress = Callable[[str], None]
@@ -20,61 +19,23 @@ _WARM_UP_STEPS = 10
 _AVERAGE_EVERY = 4
 
 
-def _now() -> float:
-    return time.monotonic()
-
-
-@dataclass(frozen=True)
-class Period:
-    """A stretch of time on the monotonic clock, or on another, such as a count of lessons."""
-
-    start: float
-    end: float
-    clock: Callable[[], float] = _now
-
-    @classmethod
-    def lasting(cls, seconds: float) -> "Period":
-        now = time.monotonic()
-        return cls(now, now + seconds)
-
-    @property
-    def length(self) -> float:
-        return self.end - self.start
-
-    def left(self) -> float:
-        return self.end - self.clock()
-
-    def done(self) -> float:
-        """The share that has passed, from 0 to 1."""
-        return min(1.0, (self.clock() - self.start) / max(self.length, 1e-9))
-
-    def between(self, one: float, other: float) -> "Period":
-        """From one share of it to another."""
-        return Period(self.start + one * self.length, self.start + other * self.length, self.clock)
-
-    def next(self, length: float) -> "Period":
-        """As much of it, from now on."""
-        now = self.clock()
-        return Period(now, min(self.end, now + length), self.clock)
-
-
 def train(
     network: _Model,
     lessons: Iterator[_Lesson],
     loss: Callable[[_Model, _Lesson], Tensor],
     *,
-    rate: Callable[[], float],
-    period: Period,
+    rate: Callable[[float], float],
+    steps: Steps,
     progress: Progress,
     faster: Callable[[str], float] = lambda name: 1.0,
     epsilon: float = 1e-8,
     after_step: AfterStep | None = None,
     team: Team | None = None,
 ) -> dict[Tensor, Tensor]:
-    """Train in place with Adam until the period or the lessons end, and return each trained parameter's momentum.
+    """Train in place with Adam until the steps or the lessons end, and return each trained parameter's momentum.
 
-    The weights that remain are the mean over the second half of the period, which takes out the noise of
-    the last steps. `faster` multiplies the learning rate of a parameter by its name.
+    The weights that remain are the mean over the second half of the steps, which takes out the noise of the last
+    ones. `rate` gets the share of the steps that is done, and `faster` multiplies it for a parameter by its name.
     """
     by_factor: dict[float, list[nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
@@ -85,8 +46,8 @@ def train(
     groups = [{"params": group, "factor": factor} for factor, group in by_factor.items()]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=epsilon, fused=True)
     means = [parameter.detach().clone() for parameter in parameters]
-    steps = averaged = 0
-    while period.left() > 0 and (lesson := next(lessons, None)) is not None:
+    averaged = 0
+    while steps.remain() and (lesson := next(lessons, None)) is not None:
         if team:
             team.begin_step()
         with torch.enable_grad(), mixed_precision(device):
@@ -94,18 +55,19 @@ def train(
         value.backward()
         if team:
             team.end_step()
-        steps += 1
+        warmed_up = min(1.0, (steps.taken + 1) / _WARM_UP_STEPS)
         for group in optimizer.param_groups:
-            group["lr"] = rate() * group["factor"] * min(1.0, steps / _WARM_UP_STEPS)
+            group["lr"] = rate(steps.done) * group["factor"] * warmed_up
+        steps.taken += 1
         if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
             optimizer.step()
         optimizer.zero_grad()
         if after_step:
             after_step(optimizer.state)
-        if period.done() > 0.5 and steps % _AVERAGE_EVERY == 0:
+        if steps.done > 0.5 and steps.taken % _AVERAGE_EVERY == 0:
             averaged += 1
             torch._foreach_lerp_(means, [parameter.detach() for parameter in parameters], 1 / averaged)
-        progress(f"step {steps}, loss {value.item():.3f}")
+        progress(f"step {steps.taken}, loss {value.item():.3f}")
     if averaged:
         torch._foreach_copy_([parameter.detach() for parameter in parameters], means)
     return {parameter: state["exp_avg"] for parameter, state in optimizer.state.items()}

@@ -1,28 +1,19 @@
 """Training within limits, keeping the best state."""
 
-import math
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from paring.train.loop import Period, Progress, train
+from paring.train.loop import Progress, train
+from paring.train.schedule import Steps
 
 _Lesson = TypeVar("_Lesson")
 
 _CHECKS = 4
 _FEWEST_STEPS_BETWEEN_CHECKS = 20
-
-
-@dataclass(frozen=True)
-class Limits:
-    """Retraining ends with the period, after this many steps, or once the error is under the threshold."""
-
-    period: Period
-    steps: float = math.inf
-    threshold: float = 0.0
 
 
 def retrain(
@@ -32,17 +23,19 @@ def retrain(
     *,
     error: Callable[[], float],
     rates: dict[Tensor, float],
-    limits: Limits,
+    steps: Steps,
     progress: Progress,
+    threshold: float = 0.0,
 ) -> bool:
-    """Train in place, and leave the state in which `error` was lowest. False if that is the first one."""
+    """Train in place, and leave the state in which `error` was lowest. False if that is the first one.
+
+    It ends early once the error is under the `threshold`.
+    """
     parameters = {name: parameter for name, parameter in parts.named_parameters() if parameter.requires_grad}
-    started = Period.lasting(0)
+    started = time.monotonic()
     first = lowest = error()
     best = [parameter.detach().clone() for parameter in parameters.values()]
-    # As long as that check took is left for the last one.
-    period, steps = Period.lasting(limits.period.left() + started.left()), 0
-    stint = Period(0, 1, lambda: max(period.done(), steps / limits.steps, period.left() <= 0))  # by the nearer limit
+    steps.deadline = steps.deadline.earlier(time.monotonic() - started)  # for the last check
 
     def check() -> None:
         nonlocal lowest
@@ -51,28 +44,26 @@ def retrain(
             torch._foreach_copy_(best, [parameter.detach() for parameter in parameters.values()])
 
     def checked_lessons() -> Iterator[_Lesson]:
-        nonlocal steps
-        last_share, last_step = 0.0, 0
+        last_share, last_step = steps.done, 0
         for lesson in lessons:
-            if stint.done() - last_share >= 1 / _CHECKS and steps - last_step >= _FEWEST_STEPS_BETWEEN_CHECKS:
+            if steps.done - last_share >= 1 / _CHECKS and steps.taken - last_step >= _FEWEST_STEPS_BETWEEN_CHECKS:
                 check()
-                last_share, last_step = stint.done(), steps
-            if lowest <= limits.threshold:
+                last_share, last_step = steps.done, steps.taken
+            if lowest <= threshold:
                 return
-            steps += 1
             yield lesson
 
     train(
         parts,
         checked_lessons(),
         lambda _, lesson: loss(lesson) / max(first, 1e-12),
-        rate=lambda: 1 - stint.done(),
-        period=stint,
+        rate=lambda done: 1 - done,
+        steps=steps,
         progress=progress,
         faster=lambda name: rates[parameters[name]],
         epsilon=1e-14,  # one code has a tiny effect on the loss
     )
-    if steps:
+    if steps.taken:
         check()
     torch._foreach_copy_([parameter.detach() for parameter in parameters.values()], best)
     return lowest < first

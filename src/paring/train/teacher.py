@@ -1,14 +1,14 @@
 """The original, and the loss that makes a student imitate it."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from paring.graph.capture import Batch
-from paring.graph.layers import Product
+from paring.graph.layers import Product, Readout
 from paring.graph.network import Network
 from paring.tasks.task import Task
 from paring.train.cache import Lesson
@@ -43,13 +43,18 @@ class Teacher:
         self._task, self._sample = task, sample
         self._divergence, self._label_loss = mix.divergence or task.divergence, mix.label_loss or task.label_loss
         self._hints: Hints | None = None
-        start = time.monotonic()
+
+    @cached_property
+    def _spread(self) -> float:
+        """The divergence of a blind guess."""
         with torch.no_grad():
-            answers = [task.counted(self._answer(it).outputs, it)[:_ANSWERS_FOR_THE_SPREAD].clone() for it in sample]
-        self.seconds_per_batch = (time.monotonic() - start) / len(sample)
-        answers = [torch.cat(answers)] if len({it.shape[1:] for it in answers}) == 1 else answers
-        spreads = [float(self._divergence(it.mean(0).expand_as(it), it)) for it in answers]
-        self._spread = abs(sum(spreads)) / len(spreads) + 1e-9
+            answers = [
+                self.counted(self._answer(batch).outputs, batch)[:_ANSWERS_FOR_THE_SPREAD].clone()
+                for batch in self._sample
+            ]
+            answers = [torch.cat(answers)] if len({part.shape[1:] for part in answers}) == 1 else answers
+            spreads = [float(self._divergence(part.mean(0).expand_as(part), part)) for part in answers]
+        return abs(sum(spreads)) / len(spreads) + 1e-9
 
     def to(self, device: torch.device) -> "Teacher":
         self.device = device
@@ -60,6 +65,13 @@ class Teacher:
     def enrol(self, student: Network) -> None:
         """Choose what this student copies besides the outputs. It must come before the lessons that it trains on."""
         self._hints = Hints(self.network, student, self._sample) if self.mix.beta else None
+
+    @property
+    def readouts(self) -> dict[str, Readout] | None:
+        """What makes the hints out of its sublayers' outputs, by their paths. None if there are other hints too."""
+        if self._hints is None:
+            return {}
+        return self._hints.readouts if self._hints.readouts.keys() == set(self._hints.teacher_paths) else None
 
     @torch.no_grad()
     def lesson(self, batch: Batch) -> Lesson:

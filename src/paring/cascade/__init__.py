@@ -1,0 +1,1 @@
+"""Cascades: a tiny first stage, calibration, and the path of thresholds."""

@@ -1,0 +1,155 @@
+"""Telling what was done to a network, and on what evidence."""
+
+from collections import Counter
+
+from paring.graph.blocks import Block
+from paring.graph.cascade import Cascade
+from paring.graph.counting import count_weights
+from paring.graph.experts import Experts
+from paring.graph.first_stage import FirstStage
+from paring.graph.integers import IntegerProduct, IntegerTable, TiedTable
+from paring.graph.layers import Product, Window
+from paring.graph.network import Network
+from paring.graph.stack import Stack
+from paring.graph.zeros import is_sparse
+from paring.hardware.table import LatencyTable
+from paring.report.measurements import Layer, Module
+from paring.runtime.precision import Precision
+from paring.train.teacher import Mix
+
+
+def layers(original: Network, compressed: Network) -> list[Layer]:
+    bundles = [
+        Layer(it.name, "heads" if it.size > 1 else "channels", it.units, compressed.channels[it.name] // it.size, 1, 1)
+        for it in original.bundles()
+    ]
+    return [
+        Layer(
+            before.name, "heads" if before.attends else "neurons", before.units, after.units, before.width, after.width
+        )
+        for (before, _), (after, _) in zip(original.sublayers(), compressed.sublayers(), strict=True)
+    ] + bundles
+
+
+def distilling(mix: Mix, student: str | None, lessons: int) -> list[str]:
+    said = [f"The student, {student}, was matched to the teacher layer by layer."] if student else []
+    said += ["The teacher went on learning from the labels, in the same steps."] if mix.online else []
+    return [*said, f"It trained on {lessons:,} batches, with alpha {mix.alpha:g} and beta {mix.beta:g}."]
+
+
+def parameters(original: Network, compressed: Network) -> str:
+    zeros = sum(int((it.weight == 0).sum()) for it in compressed.find(Product).values() if is_sparse(it.weight))
+    before, after = (count_weights(network, tables=True) for network in (original, compressed))
+    left_out = f" The file leaves {zeros:,} zeros out. They are put back on loading, so they save no time or memory."
+    return f"It has {after - zeros:,} parameters, and the original {before:,}.{left_out * bool(zeros)}"
+
+
+def on_target(target: LatencyTable, slowdown: float) -> str:
+    return (
+        f"The cut was priced for the target ({target.machine}), where its products should take {slowdown:.2g} times "
+        "as long as here. The times shown are this machine's: run paring evaluate there to measure them."
+    )
+
+
+def steps(original: Network, compressed: Network, *, retrained: bool) -> list[str]:
+    said = []
+    stacks = compressed.find(Stack).values()
+    if any(layer.attends for layer, _ in compressed.sublayers()):
+        narrows = any(stack.first_only for stack in stacks)
+        said.append(
+            "Padding is skipped, and query, key and value are one product"
+            + ("; the last layers compute only the first token." if narrows else ".")
+        )
+    cut = layers(original, compressed)
+    if any(layer.after < layer.before for layer in cut):
+        kept = [
+            f"{sum(layer.after for layer in kind):,} of {sum(layer.before for layer in kind):,} {unit}"
+            for unit in ("heads", "neurons", "channels")
+            if (kind := [layer for layer in cut if layer.unit == unit])
+        ]
+        said.append(f"Distilled while pruning, down to {' and '.join(kept)}.")
+    for before, after in {(layer.width_before, layer.width_after) for layer in cut}:
+        if after < before:
+            said.append(f"The residual stream was narrowed from {before:,} to {after:,} channels while distilling.")
+    if any(embeddings.folded for embeddings in compressed.embeddings().values()):
+        said.append("The embedding tables were narrowed with it.")
+    if routings := [it.routing for it in compressed.find(Experts).values()]:
+        on, total = sum(it.neurons_on for it in routings), sum(it.routed + it.shared for it in routings)
+        runs = "ONNX Runtime's MoE operators" if any(it.fused for it in routings) else "gathering each expert's tokens"
+        said.append(
+            f"{len(routings)} feed-forward layer{'s are' if routings[1:] else ' is'} split into experts, with "
+            f"{routings[0].router} routers computed from the weights. A token runs {on / total:.0%} of the neurons, "
+            f"and the file skips the others by {runs}."
+        )
+    kinds = Counter((isinstance(it.form, Window), it.precision) for it in compressed.find(IntegerProduct).values())
+    for (convolves, precision), number in kinds.items():
+        subject = f"{'convolution' if convolves else 'matrix product'}{'s have' if number > 1 else ' has'}"
+        said.append(f"{number} {subject} {_widths(precision)}.")
+    if kinds and retrained:
+        said.append("Weights, scales and offsets were retrained through the rounding, without labels.")
+    if compressed.find(TiedTable):
+        said.append("The embedding table reads the last product's weights, which are stored once.")
+    for table in compressed.find(IntegerTable).values():
+        fine = len(table.fine_entries())
+        said.append(
+            f"An embedding table keeps all of its {len(table.codes):,} entries, at {table.bits} bits"
+            + (f"; the {fine:,} commonest at 8." if fine else ".")
+        )
+    return said
+
+
+def cascade(original: Network, model: Cascade, names: list[str]) -> list[str]:
+    said = [
+        f"It is a cascade of {len(names)} stages. Each answers the rows that it is sure of and passes the others on, "
+        "and its logits are calibrated to the last stage's."
+    ]
+    for number, (stage, name) in enumerate(zip(model.stages, names, strict=True), 1):
+        if isinstance(stage, FirstStage):
+            sizes = stage.sizes
+            sentences = [f"Word vectors of width {sizes.width}, and {sizes.layers} convolutions over them."]
+        else:
+            assert isinstance(stage, Network)
+            sentences = steps(original, stage, retrained=False)
+        said.append(f"Stage {number} ({name}): {' '.join(sentences)}")
+    return said
+
+
+def _widths(precision: Precision) -> str:
+    weights = f"{precision.top.bit_length()}-bit weights" + (
+        f" in groups of {precision.group}" if precision.group else ""
+    )
+    if precision.activation_bits is None:
+        return f"{weights}, and float activations"
+    ranges = "a fixed range" if precision.fixed_range else "a range for each group of each token"
+    return f"{weights}, and {precision.activation_bits}-bit activations with {ranges}"
+
+
+def modules(network: Network, blocks: list[Block], before: dict[str, float], after: dict[str, float]) -> list[Module]:
+    products = network.find(IntegerProduct)
+    return [
+        Module(
+            name, it.precision.weight_bits, it.precision.activation_bits, it.precision.kernel, before[path], after[path]
+        )
+        for block in blocks
+        for path, name in block.products.items()
+        if (it := products.get(path))
+    ]
+
+
+def kernel_notes(network: Network) -> list[str]:
+    """Where a width has no kernel of its own."""
+    notes = []
+    for precision in (product.precision for product in network.find(IntegerProduct).values()):
+        bits, kernel = precision.weight_bits, precision.kernel
+        if bits < {"int8": 7, "4-bit groups": 4, "8-bit groups": 7, "float": 32}[kernel]:
+            wider = {"int8": "8-bit", "4-bit groups": "4-bit", "8-bit groups": "8-bit", "float": "float"}[kernel]
+            notes.append(
+                f"{bits}-bit weights have no fast kernel here, so they run in the {wider} one with the same values. "
+                f"They are widened on loading: they save disk, and no memory or time over {wider} weights."
+            )
+        if precision.activation_bits and precision.activation_bits < 8:
+            notes.append(
+                f"No CPU kernel takes {precision.activation_bits}-bit activations, so they run in a wider one with the "
+                "same values. That is slower than 8 bits."
+            )
+    return list(dict.fromkeys(notes))

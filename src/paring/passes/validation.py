@@ -1,0 +1,98 @@
+"""How far a network is from the original on the validation set, which is neither trained on nor reported."""
+
+import math
+
+import numpy as np
+import torch
+
+from paring.data.rows import Rows, text_rows
+from paring.evaluation.verdict import Judge
+from paring.graph.network import Network
+from paring.passes.job import Job
+from paring.runtime.encoders import Encoder, Runner, run_within
+from paring.runtime.session import Feed
+from paring.tasks.task import Array, all_finite
+from paring.train.augment import remix
+from paring.train.devices import run_network, to_batch
+from paring.train.schedule import Schedule
+
+_ROWS_BY_CHANCE = 2
+
+
+def validation_rows(job: Job) -> Rows:
+    """The original may know these by heart, and would then agree with a damaged copy on them.
+
+    So if the test set is one that it hasn't seen, every other text is remixed.
+    """
+    rows = job.validation
+    if not (rows.is_text and job.test_is_given):
+        return rows
+    mixed = remix(rows, len(rows), np.random.default_rng(job.options.seed))
+    pairs = zip(rows.inputs.values(), mixed.inputs.values(), strict=True)
+    return text_rows(*(np.stack(pair, 1).ravel() for pair in pairs))
+
+
+def run_scheduled(
+    model: Runner,
+    encoder: Encoder,
+    rows: Rows,
+    schedule: Schedule,
+    name: str,
+    seconds: float,
+    needed: tuple[float, float] = (0, 0),
+) -> Array:
+    """The outputs for as many of the first rows as take about `seconds`, or as the schedule has fixed.
+
+    `needed` is a number of rows that is worth more time, and the most seconds that they may add.
+    """
+    parts: list[Array] = []
+
+    def count() -> int:
+        parts.append(run_within(model, encoder, rows, seconds))
+        if len(more := rows.take(slice(len(parts[0]), int(min(needed[0], len(rows)))))):
+            parts.append(run_within(model, encoder, more, needed[1]))
+        return sum(map(len, parts))
+
+    fixed = int(schedule.number(name, count))
+    return np.concatenate(parts) if parts else run_within(model, encoder, rows.take(slice(fixed)), math.inf)
+
+
+class Validation:
+    """Uses as many of the validation rows as the `original` answers in about `seconds`."""
+
+    def __init__(self, job: Job, original: Network, schedule: Schedule, seconds: float) -> None:
+        self._task = job.task
+        self._answers: list[tuple[Feed, Array]] = []
+
+        def answer(feed: Feed) -> Array:
+            self._answers.append((feed, run_network(original, feed)))
+            return job.task.digest(self._answers[-1][1], feed)
+
+        run_scheduled(answer, job.encoder, validation_rows(job), schedule, "validation rows", seconds)
+        wanted = np.concatenate([job.task.digest(outputs, feed) for feed, outputs in self._answers])
+        # Labels would mislead here, since the original may have been trained on these very rows.
+        likeness = job.task.likeness()
+        floor = likeness.floor * job.floor / job.metric.floor
+        self._judge = Judge(job.task, likeness, floor, wanted, None)
+        self.noise = (
+            100 * _ROWS_BY_CHANCE / len(wanted) / max(floor, 1e-9) * (not likeness.relative)
+        )  # as a share of the floor
+
+    def floor_used(self, network: Network) -> float:
+        """The agreement with the original that is lost, as a share of what the floor allows without labels."""
+        return self.floor_used_by(lambda feed: run_network(network, feed))
+
+    def floor_used_by(self, model: Runner) -> float:
+        outputs = np.concatenate([self._task.digest(model(feed), feed) for feed, _ in self._answers])
+        if not all_finite(outputs):
+            return math.inf
+        return max(0.0, self._judge.drop(outputs)) / max(self._judge.floor, 1e-9)
+
+    def divergence(self, network: Network) -> float:
+        """A smooth measure, which can tell apart two networks that are close."""
+        each = []
+        for feed, wanted in self._answers:
+            both = run_network(network, feed), wanted
+            counted = (self._task.counted(torch.from_numpy(outputs), to_batch(feed)) for outputs in both)
+            each.append(float(self._task.divergence(*counted)))
+        return float(np.average(each, weights=[len(wanted) for _, wanted in self._answers]))

@@ -1,0 +1,56 @@
+"""Fine-tuning the float network on labels, before it becomes the teacher."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paring.graph.capture import Batch
+from paring.graph.network import Network
+from paring.train.devices import mixed_precision
+from paring.train.loop import Progress
+from paring.train.retrain import retrain
+from paring.train.schedule import Steps
+from paring.train.teacher import Loss
+
+Labelled = tuple[Batch, Tensor]
+
+_RATE = 1e-3  # as a share of each tensor's typical value
+_LEAST_TYPICAL_VALUE = 0.01
+
+
+def fine_tune(
+    original: Network,
+    label_loss: Loss,
+    lessons: Iterator[Labelled],
+    held_out: list[Labelled],
+    steps: Steps,
+    progress: Progress,
+) -> Network | None:
+    """A copy in the state with the lowest loss on `held_out`; None if no state beat the original."""
+    network = original.copy().requires_grad_()
+    for path in network.ties().values():  # the table isn't trained, and the two must stay equal
+        network.get_submodule(path).requires_grad_(False)
+
+    def loss(lesson: Labelled) -> Tensor:
+        return label_loss(network(**lesson[0]).float(), lesson[1])
+
+    @torch.no_grad()
+    def error() -> float:
+        with mixed_precision(network.device):
+            return float(np.average([float(loss(it)) for it in held_out], weights=[len(it[1]) for it in held_out]))
+
+    typical = {
+        it: max(_LEAST_TYPICAL_VALUE, float(it.detach().abs().mean())) for it in network.parameters() if it.numel()
+    }
+    gained = retrain(
+        network,
+        lessons,
+        loss,
+        error=error,
+        rates={parameter: _RATE * value for parameter, value in typical.items()},
+        steps=steps,
+        progress=lambda step: progress(f"Fine-tuning on the labels: {step}"),
+    )
+    return network.requires_grad_(False) if gained else None
