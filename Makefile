@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test integration bench
 
 demo: .venv/installed
 	$(BIN)/paring demo
@@ -12,6 +12,9 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+
+integration: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m integration
 
 bench: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"
