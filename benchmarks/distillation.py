@@ -34,8 +34,8 @@ def _side_by_side(runners: dict[str, Any], predictor: Any, rows: Any, score: Cal
     }
     return {
         name: scores[name]
-        | {"Batch 1, ms": one.median_ms, "Batch 32, rows/s": many.rows_per_second, "MB": runners[name][1]}
-        for name, (one, many) in time_serving(models, predictor.encoder, rows, 1, TIMING_SECONDS).items()
+        | {"Batch 1, ms": one.mean_ms, "Batch 32, rows/s": many.rows_per_second, "MB": runners[name][1]}
+        for name, (one, many) in time_serving(models, predictor.encoder, rows, [1, 32], TIMING_SECONDS).items()
     }
 
 
@@ -47,7 +47,7 @@ def _on_cifar(output: Path, threads: int, rivals: Callable[[Path, list], dict[st
     from teachers import cifar_file, cifar_teacher
 
     from paring.data.rows import read_rows
-    from paring.pipeline.original import export_original
+    from paring.passes.original import export_original
     from paring.source.opening import open_source
 
     predictor = paring.load(output, threads=1)
@@ -140,7 +140,7 @@ def fashion_one_pass(threads: int) -> tuple[Table, dict[str, float]]:
     student = convolutional(16, 128)
     lines = {"One pass": _on_fashion(threads, student=student, keep=0.02, time="60s")[1]}
     result, lines["Distil"] = _on_fashion(threads, student=student, time="60s")
-    with patch("paring.pipeline.budgets._REACHED_AT", 1e-9):  # all cuts come before the training
+    with patch("paring.distillation.budget_guide._REACHED_AT", 1e-9):  # all cuts come before the training
         lines["Then prune, and retrain"] = _on_fashion(threads, student=result.model, keep=0.02, time="60s")[1]
     return lines, {}
 
@@ -178,7 +178,7 @@ def ner(threads: int) -> tuple[Table, dict[str, float]]:
     from rivals import INT8_RIVAL, dynamic_int8, onnx_runner
 
     from paring.data.rows import read_rows
-    from paring.pipeline.original import export_original
+    from paring.passes.original import export_original
     from paring.runtime.encoders import run_rows
     from paring.source.opening import open_source
 

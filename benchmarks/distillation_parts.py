@@ -11,17 +11,18 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from paring.distillation.as_asked import Distiller
 from paring.distillation.refit import Refit, _columns
+from paring.distillation.run import Config
 from paring.options import DistillOptions
-from paring.pipeline.distilling import Distiller
-from paring.pipeline.job import Job, prepare
-from paring.pipeline.original import Original, export_original
-from paring.pipeline.start import Run
+from paring.passes.job import Job, prepare
+from paring.passes.original import Original, export_original
+from paring.passes.run import Run
 from paring.runtime.encoders import run_rows
 from paring.runtime.session import Session
 from paring.train.devices import working
 from paring.train.journal import Journal
-from paring.train.loop import Period
+from paring.train.schedule import Deadline, Schedule
 
 JUDGED_ROWS = 2500
 
@@ -34,7 +35,7 @@ def _as_it_was(refit: Refit, going: torch.Tensor, staying: torch.Tensor) -> tupl
 # For each variant, the settings that are patched, and the options that are changed.
 VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "All parts": ({}, {}),
-    "No regrowth": ({"paring.distillation.run._REGROWN_SHARE": 0.0}, {}),
+    "No regrowth": ({"paring.distillation.run.CONFIG": Config(regrown_share=0.0)}, {}),
     "No attention transfer": ({}, {"beta": 0.0}),
     "No refit": ({"paring.distillation.refit.Refit.without": _as_it_was}, {}),
     "No augmentation": ({"paring.train.lessons._AUGMENTED_SHARE": 0.0}, {}),
@@ -44,7 +45,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 def plain_run(job: Job, original: Original, scratch: Path) -> Run:
     """On the CPU, silent, and without checkpoints."""
     folders = (scratch / str(number) for number in count())
-    return Run(job, original, torch.device("cpu"), folders, lambda _: None, Journal(None), Period.lasting(0))
+    return Run(job, original, torch.device("cpu"), folders, lambda _: None, Journal(None), Schedule())
 
 
 class Trials:
@@ -63,8 +64,8 @@ class Trials:
             for name, value in patches.items():
                 stack.enter_context(patch(name, value))
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            distiller = Distiller(plain_run(job, self._original, folder), None, options)
-            student = distiller.candidate(Period.lasting(options.seconds))
+            distiller = Distiller(plain_run(replace(job, options=options), self._original, folder), None, options)
+            (student,) = distiller.distill([], Deadline.after(options.seconds))
             outputs = run_rows(Session(student.file, options.threads), job.encoder, self._rows)
         labels = job.labels[:JUDGED_ROWS]
         lost = 100 * float(np.mean(self._wanted.argmax(1) == labels) - np.mean(outputs.argmax(1) == labels))

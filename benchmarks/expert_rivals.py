@@ -15,25 +15,24 @@ from distillation_parts import plain_run
 from tables import Table
 
 import paring
+from paring.distillation.as_asked import Distiller
 from paring.experts import routers
+from paring.experts.as_asked import Splitter
+from paring.experts.dispatch import feeds_of, session_of
 from paring.experts.samples import sample_inputs
+from paring.graph.counting import count_weights
 from paring.graph.experts import Experts, highest
 from paring.graph.feed_forward import feed_forward_layers
 from paring.graph.network import Network
 from paring.options import DistillOptions, ExpertOptions
-from paring.pipeline.dispatch import feeds_of, session_of
-from paring.pipeline.distilling import Distiller
-from paring.pipeline.job import prepare
-from paring.pipeline.pricing import count_weights
-from paring.pipeline.request import Request
-from paring.pipeline.splitting import Splitter
-from paring.pipeline.start import started
+from paring.passes.job import prepare
+from paring.passes.original import export_original
+from paring.pipeline.run import answered
 from paring.runtime.encoders import Runner, run_rows
 from paring.runtime.session import Session
 from paring.runtime.timing import serving_feeds, time_in_turns
 from paring.train.devices import run_network, to_batch, working
-from paring.train.journal import Journal
-from paring.train.loop import Period
+from paring.train.schedule import Deadline
 
 TIMING_SECONDS = 8
 
@@ -60,10 +59,8 @@ class Comparison:
         self._folder, self._options = Path(self._scratch.name), ExpertOptions(**options)
         job = prepare(model, data, judged, self._options, None, None)
         job = replace(job, test=job.test.take(slice(most_rows)))
-        request = Request(model, data, judged, self._options, print, Journal(None))
-        with patch("paring.pipeline.start.Checker"), started(request, job, 0) as (run, _):
-            self._job = run.job
-            self._original = replace(run.original, file=run.original.file.rename(self._folder / "original.onnx"))
+        self._original = export_original(job.source, job.task, job.encoder, job.train, self._folder / "original")
+        self._job = answered(job, self._original.file, 20)
         self._run = plain_run(self._job, self._original, self._folder)
         self._splitter = Splitter(self._run, self._options)
 
@@ -79,7 +76,7 @@ class Comparison:
         for size in dict.fromkeys([1, self._options.batch_size]):
             speeds = time_in_turns(sessions, serving_feeds(job.encoder, job.test, size), TIMING_SECONDS, turn=2)
             for name, speed in speeds.items():
-                lines[name][f"Whole, batch {size}"] = speeds["Dense"].median_ms / speed.median_ms
+                lines[name][f"Whole, batch {size}"] = speeds["Dense"].mean_ms / speed.mean_ms
         del sessions
         for name, gain in self._layer_gains({"Dense": self._splitter.dense} | mixtures).items():
             lines[name][f"Feed-forward layers, batch {self._options.batch_size}"] = gain
@@ -88,7 +85,7 @@ class Comparison:
             lines[names[router]]["Recall, %"] = 100 * float(np.mean([it["recall"] for it in layers]))
             lines[names[router]]["Router's cost, %"] = 100 * max(it["router_cost"] for it in layers)
         with working(threads), mean_weight_router():
-            network = self._splitter.converted(Period.lasting(self._options.seconds * 0.7))
+            network = self._splitter.converted(Deadline.after(self._options.seconds * 0.7))
             return lines | {"Mean-weight router, not refined": self._quality(partial(run_network, network))}
 
     def _quality(self, model: Runner) -> dict[str, float]:
@@ -107,8 +104,8 @@ class Comparison:
         threads, trains = self._options.threads, bool(self._options.refine_seconds)
         keep = used / count_weights(self._original.network, tables=False)
         options = DistillOptions(keep=keep, time=seconds, alpha=0, threads=threads, serve_threads=threads)
-        distiller = Distiller(self._run, None, options)
-        return distiller.candidate(Period.lasting(0.8 * seconds * trains)).file
+        distiller = Distiller(replace(self._run, job=replace(self._job, options=options)), None, options)
+        return distiller.distill([], Deadline.after(0.8 * seconds * trains))[0].file
 
     def _layer_gains(self, networks: dict[str, Network]) -> dict[str, float]:
         """For a generator, of the layers that run for each new token."""
@@ -126,4 +123,4 @@ class Comparison:
         }
         feeds = feeds_of([samples[path] for path in paths], [counts[path] for path in paths])
         speeds = time_in_turns(runs, feeds, TIMING_SECONDS, turn=2)
-        return {name: speeds["Dense"].median_ms / speed.median_ms for name, speed in speeds.items()}
+        return {name: speeds["Dense"].mean_ms / speed.mean_ms for name, speed in speeds.items()}

@@ -14,7 +14,7 @@ from rivals import machine, onnx_runner, static_rivals
 
 from paring.data.rows import read_rows
 from paring.evaluation.verdict import with_labels
-from paring.pipeline.original import export_original
+from paring.passes.original import export_original
 from paring.runtime.encoders import run_rows
 from paring.runtime.timing import time_serving
 from paring.source.opening import open_source
@@ -34,7 +34,7 @@ def compare(model: str, output: Path, data: Path, evaluation: Path) -> dict[str,
         runners["Paring"] = onnx_runner(output / "model.onnx")
         models = {name: runner for name, (runner, _) in runners.items()}
         outputs = {name: run_rows(runner, encoder, rows) for name, runner in models.items()}
-        speeds = time_serving(models, encoder, rows, 1, TIMING_SECONDS)
+        speeds = time_serving(models, encoder, rows, [1, 32], TIMING_SECONDS)
     results = {
         name: {
             "accuracy": 100 * float(np.mean(outputs[name].argmax(1) == labels)),

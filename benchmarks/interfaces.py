@@ -1,6 +1,6 @@
 """The time and memory of every command and Python entry point. It writes docs/interface-benchmarks.md.
 
-python benchmarks/interfaces.py [CASE ...]    # `throughput` needs the outputs of planner.py
+python benchmarks/interfaces.py [CASE ...]    # `throughput` needs the outputs of run.py
 """
 
 import gzip
@@ -16,7 +16,7 @@ from pathlib import Path
 from commands import BANKING77, HERE, PHOTOS, SST2, run_python, run_quietly
 from tables import DOCS, Table, data_folder, run_cases
 
-WORK, PLANNED = HERE / "work" / "interfaces", HERE / "work" / "planner"
+WORK, COMPRESSED = HERE / "work" / "interfaces", HERE / "work" / "compress"
 MODEL, TIME = "intfloat/e5-small-v2", "50s"
 ROWS = {"small": 1000, "large": 100_000}
 TRIALS = {"small": 20, "large": 1000}
@@ -145,9 +145,9 @@ def bare(folder: str, file: str) -> None:
 
 def throughput(threads: int) -> tuple[Table, dict[str, float]]:
     cases = {
-        "DistilBERT, classes": (PLANNED / "distilbert/compress/output", WORK / "large-texts.csv"),
-        "MiniLM, embeddings": (PLANNED / "minilm/compress/output", WORK / "large-texts.csv"),
-        "ResNet-18, JPEG files": (PLANNED / "resnet18/compress/output", WORK / "photos.csv"),
+        "DistilBERT, classes": (COMPRESSED / "sst2-short/output", WORK / "large-texts.csv"),
+        "e5-small-v2, embeddings": (WORK / "large-compress", WORK / "large-texts.csv"),
+        "ResNet-18, JPEG files": (COMPRESSED / "cifar10/output", WORK / "photos.csv"),
         "A table model, CSV": (WORK / "large-table", WORK / "many-rows.csv"),
         "A table model, Parquet": (WORK / "large-table", WORK / "many-rows.parquet"),
     }

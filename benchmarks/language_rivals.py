@@ -14,7 +14,7 @@ from tables import data_folder
 
 import paring
 from paring.data.rows import text_rows
-from paring.pipeline.original import export_original
+from paring.passes.original import export_original
 from paring.runtime.session import Session, file_megabytes
 from paring.runtime.timing import serving_feeds, time_in_turns
 from paring.source.opening import open_source
@@ -65,7 +65,7 @@ def compare(name: str, outputs: dict[int, Path], work: Path) -> dict[str, Any]:
     files |= {f"Paring, {bits} bits": folder / "model.onnx" for bits, folder in outputs.items()}
     sessions = {label: Session(file, takes_turns=True) for label, file in files.items()}
     results = {
-        label: {"megabytes": file_megabytes(files[label]), "token_ms": speed.median_ms}
+        label: {"megabytes": file_megabytes(files[label]), "token_ms": speed.mean_ms}
         | {"perplexities": perplexities(sessions[label])}
         for label, speed in time_in_turns(sessions, serving_feeds(encoder, rows, 1), TIMING_SECONDS).items()
     }

@@ -52,7 +52,7 @@ def torch_pruned(teacher: Path, like: Path, seconds: float, threads: int, file: 
             files = [_exported(pruned(ratio := (low + high) / 2), Path(scratch) / "trial.onnx"), like]
             speeds = time_in_turns({it: Session(it, threads, takes_turns=True) for it in files}, feeds, 1.0)
             # Within a twentieth counts as equal, in the rival's favour.
-            low, high = (ratio, high) if speeds[files[0]].median_ms > 1.05 * speeds[like].median_ms else (low, ratio)
+            low, high = (ratio, high) if speeds[files[0]].mean_ms > 1.05 * speeds[like].mean_ms else (low, ratio)
     data = cifar("train")
     return _exported(fit(pruned(high), data, 1e-3, lasting(seconds), cifar_pixels), file)
 

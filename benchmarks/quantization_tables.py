@@ -45,7 +45,7 @@ def _images(result: Result) -> str:
             tool,
             f"{it['accuracy']:.1f}",
             *"{:.1f} {:.4f}".format(*it["closeness"].values()).split(),
-            f"{it['speeds'][0]['median_ms']:.2f}",
+            f"{1000 / it['speeds'][0]['rows_per_second']:.2f}",
             f"{it['speeds'][1]['rows_per_second']:.0f}",
             f"{it['megabytes']:.1f}",
         ]

@@ -1,115 +1,131 @@
-"""Runs Paring and its rivals side by side, and writes the tables in docs/benchmarks.md.
+"""Runs `paring compress` with a plain CPU's compute, times it beside ONNX Runtime, and writes docs/benchmarks.md.
 
     python benchmarks/run.py [CASE ...]
 
-With no case named, it runs those that have no result yet. Delete a case's file in benchmarks/results to
-measure it again, and its folder in benchmarks/work to compress it again too.
+With no case named, it runs those that have no result yet. Delete a case's file in benchmarks/results/compress to
+measure it again, and its folder in benchmarks/work/compress to compress it again too.
 """
 
 import json
+import os
+import subprocess
 import sys
-import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from commands import BANKING77, DISTILBERT, HERE, MINILM, SST2, run_once
-from summary import write_tables
-from tables import data_folder
+from commands import HERE, run_once
+from compress_cases import CASES, Case, Files, files_of
+from compress_table import write_table
 
-TIMING_SECONDS = 40
-
-
-@dataclass(frozen=True)
-class Case:
-    model: str
-    data: str
-    evaluation: str
-    time: str
-    seed: int = 0
-    labelled: bool = True  # if not, Paring gets the training texts alone and never sees the evaluation rows
-    budgets: tuple[str, ...] = ()
+PLAIN_GFLOPS = 80  # of two cores of a first-generation EPYC, in float32
+AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+TIMING_SECONDS = 16
+RESULTS, WORK = HERE / "results" / "compress", HERE / "work" / "compress"
 
 
-CASES = {
-    "sst2-3m": Case(DISTILBERT, *SST2, "3m"),
-    **{f"sst2-30m-seed{seed}": Case(DISTILBERT, *SST2, "30m", seed) for seed in range(3)},
-    "sst2-budgets-12m": Case(DISTILBERT, *SST2, "12m", budgets=("--speedup", "11.5", "--size", "17")),
-    "banking77-20m": Case(MINILM, *BANKING77, "20m", labelled=False),
-}
+def gigaflops() -> float:
+    """Of torch's best large product here."""
+    import timeit
+
+    import torch
+
+    rows, width, neurons = 1024, 768, 3072
+    inputs, weight = torch.rand(rows, width), torch.rand(width, neurons)
+    return 2e-9 * rows * width * neurons / min(timeit.repeat(lambda: inputs @ weight, number=1, repeat=20))
 
 
-def compress(case: Case, data: Path, work: Path) -> dict[str, float]:
-    inputs = ["--data", data / case.data, "--eval", data / case.evaluation, "--max-drop", "1"]
-    if not case.labelled:
-        import pandas as pd
-
-        work.mkdir(parents=True, exist_ok=True)
-        pd.read_csv(data / case.data)[["text"]].to_csv(work / "texts.csv", index=False)
-        inputs = ["--data", work / "texts.csv"]
-    return run_once(work, "compress", case.model, *inputs, *case.budgets, "--time", case.time, "--seed", str(case.seed))
+def compress(name: str, case: Case, files: Files) -> dict[str, float]:
+    """A machine that is faster than the plain one gets as much less time."""
+    seconds = round(60 * case.minutes * min(1.0, PLAIN_GFLOPS / float(in_a_child("--gigaflops"))))
+    inputs = ["--data", files.data, *(["--eval", files.test] if files.test else [])]
+    options = [*case.options, "--time", f"{seconds}s", "--seed", case.seed]
+    return run_once(WORK / name, "compress", files.model, *inputs, *options)
 
 
-def measure(case: Case, data: Path, output: Path) -> dict[str, Any]:
-    """The quality of Paring's file and of every rival, and their speeds taken in turns."""
+def measure(files: Files, output: Path) -> dict[str, Any]:
+    """The quality of the three files on rows that chose nothing, and their speeds taken in turns."""
     import numpy as np
+    import torch
 
-    import paring  # before the rivals, as it turns the runtime's telemetry off
-
-    # isort: split
-    from rivals import INT8_RIVAL, machine, onnx_runner, rivals
-
+    import paring
     from paring.data.rows import read_rows
     from paring.evaluation.verdict import with_labels
-    from paring.pipeline.original import export_original
+    from paring.export.stock_int8 import write_stock_int8
+    from paring.passes.original import export_original
     from paring.runtime.encoders import run_rows
+    from paring.runtime.session import Session, file_megabytes
     from paring.runtime.timing import serving_feeds, time_serving
     from paring.source.opening import open_source
 
     predictor = paring.load(output, threads=1)
     task, encoder = predictor.task, predictor.encoder
-    rows, labels = with_labels(read_rows(data / case.evaluation), task)
-    train = read_rows(data / case.data, labelled=False)
-    source, metric = open_source(case.model, None), task.metrics()[0]
-    with tempfile.TemporaryDirectory() as scratch:
-        float_file = export_original(source, task, encoder, train, Path(scratch)).file
-        runners = rivals(source, float_file, serving_feeds(encoder, train, 1)[:300])
-        runners["Paring"] = onnx_runner(output / "model.onnx")
-        models = {name: model for name, (model, _) in runners.items()}
-        scorers = {name: metric.scorer(run_rows(model, encoder, rows), labels) for name, model in models.items()}
-        speeds = time_serving(models, encoder, rows, 1, TIMING_SECONDS)
+    reading = {"usual_columns": task.usual_columns, "usual_labels": task.usual_labels, "images": files.images}
+    rows, labels = with_labels(read_rows(files.reported, **reading), task)
+    rivals = WORK / "rivals" / Path(files.model).name
+    models = {"float": rivals / "model.onnx", "int8": rivals / "int8" / "model.onnx", "paring": output / "model.onnx"}
+    if not models["int8"].exists():
+        train = read_rows(files.data, **reading, labelled=False)
+        export_original(open_source(files.model, None), task, encoder, train, rivals)
+        write_stock_int8(
+            models["float"], models["int8"], serving_feeds(encoder, train, 1, 300) if files.images else None
+        )
+
+    def score(file: Path) -> float:
+        if not (kept := file.with_name("score.json")).exists() or file == models["paring"]:
+            outputs = run_rows(task.digesting(Session(file)), encoder, rows)
+            value = 100 * task.metrics()[0].scorer(outputs, labels)(np.arange(len(rows)))
+            if file == models["paring"]:
+                return value
+            kept.write_text(json.dumps(value))
+        return json.loads(kept.read_text())
+
+    scores = {name: score(file) for name, file in models.items()}
+    sessions = {name: Session(file, takes_turns=True) for name, file in models.items()}
+    speeds = time_serving(sessions, encoder, rows, [1, 32], TIMING_SECONDS)
     report = predictor.manifest.report
     return {
-        "metric": metric.name,
-        "machine": machine(),
-        "rival": INT8_RIVAL,
+        "machine": f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}",
+        "runtime": report["machine"],
+        "metric": task.metrics()[0].name,
+        "rows": len(rows),
         "verdict": report["verdict"],
-        "steps": report["steps"],
-        "candidates": [{"name": item["name"], "quality": item["quality"]} for item in report["candidates"]],
+        "chosen": report["compressed"]["name"],
+        "stages": report["stages"],
         "models": {
-            name: {
-                "score": 100 * scorers[name](np.arange(len(rows))),
-                "megabytes": megabytes,
-                "speeds": [asdict(speed) for speed in speeds[name]],
-            }
-            for name, (_, megabytes) in runners.items()
+            name: {"score": scores[name], "megabytes": file_megabytes(file), "speeds": list(map(asdict, speeds[name]))}
+            for name, file in models.items()
         },
     }
 
 
-def main(names: list[str]) -> None:
-    if unknown := set(names) - CASES.keys():
-        sys.exit(f"Unknown case {', '.join(unknown)}; the cases are {', '.join(CASES)}.")
-    data, results = data_folder(), HERE / "results"
-    results.mkdir(exist_ok=True)
-    pending = [name for name in names or CASES if not (results / f"{name}.json").exists()]
-    # All compress before any is measured, while this process is small: a child inherits its peak memory.
-    runs = {name: compress(CASES[name], data, HERE / "work" / name) for name in pending}
-    for name, run in runs.items():
-        measured = measure(CASES[name], data, HERE / "work" / name / "output")
-        (results / f"{name}.json").write_text(json.dumps(run | measured, indent=1) + "\n")
-    done = {name: json.loads(file.read_text()) for name in CASES if (file := results / f"{name}.json").exists()}
-    write_tables(done)
+def main(arguments: list[str]) -> None:
+    """Each step has a process of its own, as a child would inherit this one's peak memory."""
+    os.environ.update(AVX2)
+    match arguments:
+        case ["--gigaflops"]:
+            print(gigaflops())
+        case ["--files", name]:
+            files_of(CASES[name])
+        case ["--measure", name]:
+            run = json.loads((WORK / name / "run.json").read_text())
+            result = run | measure(files_of(CASES[name]), WORK / name / "output")
+            (RESULTS / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
+        case names:
+            if unknown := set(names) - CASES.keys():
+                sys.exit(f"Unknown case {', '.join(unknown)}; the cases are {', '.join(CASES)}.")
+            RESULTS.mkdir(parents=True, exist_ok=True)
+            for name in names or CASES:
+                if not (RESULTS / f"{name}.json").exists():
+                    in_a_child("--files", name)
+                    compress(name, CASES[name], files_of(CASES[name]))
+                    in_a_child("--measure", name)
+            done = {name: RESULTS / f"{name}.json" for name in CASES}
+            write_table({name: json.loads(file.read_text()) for name, file in done.items() if file.exists()})
+
+
+def in_a_child(*arguments: str) -> str:
+    return subprocess.run([sys.executable, __file__, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 if __name__ == "__main__":
