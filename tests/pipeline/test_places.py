@@ -13,7 +13,9 @@ import torch
 import transformers
 
 import paring
-from paring.tasks.tokens import entities
+from paring.data.rows import text_rows
+from paring.runtime.encoding import TextEncoder, TextInputs
+from paring.tasks.tokens import Tokens, entities
 
 TAGS = ["O", "B-GOOD", "B-BAD"]
 
@@ -123,3 +125,15 @@ def test_an_answerer_is_cut_and_finds_answers_in_contexts_past_its_length(answer
     ends = session.run(None, {name: it.numpy() for name, it in inputs.items()})[1]
     np.testing.assert_allclose(ends, paring.load_torch(folder)(**inputs)["end_logits"].detach(), atol=1e-3)
     assert paring.quantize(folder, questions(200, 2), weight_bits=8, effort="none").report.quality.compressed > 95
+
+
+def test_a_words_tag_is_the_target_of_its_first_token_and_tags_that_do_not_line_up_are_left_out():
+    texts = ["good1, word2 bad3", "word1", "word1 word2"]
+    inputs = TextInputs(["input_ids", "attention_mask"], 40, pad_id=0, pad_left=False, pairs=False, places=True)
+    feed = TextEncoder(models.tokenizer().backend_tokenizer, inputs)(text_rows(texts)).feed([0, 1, 2])
+    task = Tokens(tuple(TAGS))
+    targets = task.targets(task.read_labels(["B-GOOD O B-BAD", "O", "O"], ""), lambda: feed)
+    assert targets.tolist() == [[-1, 1, -1, 0, 2, -1], [-1, 0, -1, -1, -1, -1], [-1] * 6]
+    logits, targets = torch.randn(3, 6, 3), torch.from_numpy(targets)
+    expected = torch.nn.functional.cross_entropy(logits.mT, targets, ignore_index=-1)
+    torch.testing.assert_close(task.label_loss(logits, targets), expected)

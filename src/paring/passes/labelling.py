@@ -54,7 +54,7 @@ class Labelling:
         if labels is None:
             return 0.0
         session = Session(self._quantized.file if self._quantized else self._run.original.file, job.options.threads)
-        outputs = run_rows(session, job.encoder, rows.take(slice(_SCORED_ROWS)))
+        outputs = run_rows(job.task.digesting(session), job.encoder, rows.take(slice(_SCORED_ROWS)))
         return job.task.metrics()[0].scorer(outputs, labels[: len(outputs)])(np.arange(len(outputs)))
 
     def label(self, candidates: list[Candidate], deadline: Deadline) -> list[Candidate]:

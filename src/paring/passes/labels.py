@@ -12,6 +12,7 @@ from paring.evaluation.verdict import has_label, with_labels
 from paring.graph.capture import Batch
 from paring.graph.network import Network
 from paring.passes.job import Job
+from paring.runtime.session import Feed
 from paring.tasks import Generation
 from paring.train.fine_tuning import Labelled, fine_tune
 from paring.train.lessons import Labeller, numbered_batches
@@ -33,8 +34,15 @@ def labeller_of(job: Job, rows: Rows) -> Labeller | None:
 
     def label(batch: Batch, numbers: NDArray[np.intp]) -> Batch:
         some, device = present[numbers], next(iter(batch.values())).device
-        found = {"rows": np.flatnonzero(some), "values": labels[places[numbers[some]]]}
-        return {name: torch.tensor(it, device=device) for name, it in found.items()} if some.any() else {}
+        if not some.any():
+            return {}
+
+        def feed() -> Feed:
+            whole = job.encoder(rows.take(numbers)).feed(np.arange(len(numbers)))
+            return {name: array[some] for name, array in whole.items()}
+
+        found = {"rows": np.flatnonzero(some), "values": job.task.targets(labels[places[numbers[some]]], feed)}
+        return {name: torch.tensor(array, device=device) for name, array in found.items()}
 
     return label
 

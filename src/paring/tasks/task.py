@@ -161,8 +161,12 @@ class Task(ABC):
         """A text's digest from those of its windows, each with its first character, if the task `reads_places`."""
         raise NotImplementedError
 
+    def targets(self, labels: Array, feed: Callable[[], Mapping[str, Array]]) -> Array:
+        """A batch's labels, as `read_labels` gives them, in the form that `label_loss` takes."""
+        return labels.astype(np.float32) if labels.dtype == np.float64 else labels
+
     def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """The training loss against labels in the form of `read_labels`, if the task `has_label_loss`."""
+        """The training loss against the `targets`, if the task `has_label_loss`."""
         raise NotImplementedError
 
     def knows_any(self, labels: Array) -> bool:

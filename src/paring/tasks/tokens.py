@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -47,6 +47,10 @@ def entities(tags: Iterable[str]) -> list[_Entity]:
     return found
 
 
+def _word_starts(text: str) -> list[int]:
+    return [word.start() for word in re.finditer(r"\S+", text)]
+
+
 def _f1(given: list[list[_Entity]], wanted: list[list[_Entity]]) -> Scorer:
     counts = np.array([(2 * len({*a} & {*b}), len(a) + len(b)) for a, b in zip(given, wanted, strict=True)])
     return ratio_of(*counts.T)
@@ -55,7 +59,6 @@ def _f1(given: list[list[_Entity]], wanted: list[list[_Entity]]) -> Scorer:
 class Tokens(Task):
     name = "tokens"
     decisions = "tags"
-    has_label_loss = False
     reads_places = True
     usual_columns = ("tokens",)
     usual_labels = ("ner_tags", "tags")
@@ -65,6 +68,22 @@ class Tokens(Task):
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         return kl_divergence(student / _TEMPERATURE, teacher / _TEMPERATURE)
+
+    def targets(self, labels: Array, feed: Callable[[], Mapping[str, Array]]) -> Array:
+        """(rows, length): each word's tag on its first token, and -1 on the others."""
+        places = feed()
+        targets = np.full(places[WORDS].shape, -1)
+        for row, (text, tags) in enumerate(zip(places[TEXTS], labels, strict=True)):
+            tokens = np.flatnonzero(places[WORDS][row] >= 0)
+            firsts = np.searchsorted(places[SPANS][row, tokens, 1], _word_starts(text), "right")
+            if len(firsts) == len(tags):
+                fits = firsts < len(tokens)
+                targets[row, tokens[firsts[fits]]] = np.array(tags, int)[fits]
+        return targets
+
+    def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        losses = -outputs.log_softmax(2).gather(2, labels.clamp(min=0)[..., None])[..., 0]
+        return (losses * (labels >= 0)).sum() / (labels >= 0).sum().clamp(min=1)
 
     def digest(self, outputs: Array, feed: Mapping[str, Array]) -> Array:
         def tagged(text: str, logits: Array, spans: Array, words: Array) -> Tagged:
@@ -109,7 +128,7 @@ class Tokens(Task):
         """A tag for each run of characters between spaces, as labelled data has them; -1 past the model's length."""
 
         def by_space(row: Tagged) -> list[int]:
-            ends = np.searchsorted(row.spans[:, 1], [word.start() for word in re.finditer(r"\S+", row.text)], "right")
+            ends = np.searchsorted(row.spans[:, 1], _word_starts(row.text), "right")
             return np.append(row.tags, -1)[ends].tolist()
 
         return objects(map(by_space, outputs))
