@@ -9,6 +9,8 @@ from paring.runtime.timing import CACHED_TOKENS
 if TYPE_CHECKING:
     from paring.report.measurements import Forecast, Measured, Quality, Report
 
+_FEWEST_RUNS_FOR_A_PERCENTILE = 20
+
 
 def headline(report: Report) -> str:
     if not report.improved and not report.unmet:
@@ -72,8 +74,9 @@ def comparison(model: Measured, original: Measured | None) -> list[list[str]]:
     for old, new in zip(base.speeds, model.speeds, strict=True):
         batch = f"Batch {new.batch_size}"
         add(f"{batch}, mean ms", old.mean_ms, new.mean_ms, 2, f"{old.mean_ms / new.mean_ms:.1f}x")
-        add(f"{batch}, median ms", old.median_ms, new.median_ms, 2, f"{old.median_ms / new.median_ms:.1f}x")
-        add(f"{batch}, 95th percentile ms", old.p95_ms, new.p95_ms, 2, f"{old.p95_ms / new.p95_ms:.1f}x")
+        if min(old.runs, new.runs) >= _FEWEST_RUNS_FOR_A_PERCENTILE:
+            add(f"{batch}, median ms", old.median_ms, new.median_ms, 2, f"{old.median_ms / new.median_ms:.1f}x")
+            add(f"{batch}, 95th percentile ms", old.p95_ms, new.p95_ms, 2, f"{old.p95_ms / new.p95_ms:.1f}x")
         gain = new.rows_per_second / old.rows_per_second
         add(f"{batch}, rows a second", old.rows_per_second, new.rows_per_second, 0, f"{gain:.1f}x")
     add("File, MB", base.megabytes, model.megabytes, 1, f"{base.megabytes / model.megabytes:.1f}x")

@@ -130,8 +130,10 @@ def read_manifest(folder: Path) -> Manifest:
     if not path.is_file():
         raise InputError(f"{folder} is not an output folder of Paring's: it has no {MANIFEST_FILE}.")
     try:
-        stored = json.loads(path.read_bytes(), object_hook=_with_mean_time)
+        stored = json.loads(path.read_bytes())
         if (version := stored["format_version"]) <= FORMAT_VERSION:
+            if version == 1:
+                stored["report"] = json.loads(json.dumps(stored["report"]), object_hook=_with_mean_time)
             return TypeAdapter(Manifest).validate_python(stored)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. Copy or make the folder again.") from error
