@@ -39,8 +39,7 @@ def _brief_timings():
         ):
             patch.setattr(f"paring.{name}", 0.05)
         patch.setattr("paring.passes.pricing._SECONDS_FOR_A_KERNEL", 0.0)
-        for module in ("pipeline.compress", "cascade.passes"):
-            patch.setattr(f"paring.{module}.time_serving", times_by_weights)
+        patch.setattr("paring.passes.run.time_serving", times_by_weights)
         yield
 
 

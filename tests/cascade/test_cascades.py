@@ -120,3 +120,14 @@ def test_a_size_budget_counts_all_stages(made, classifier_folder, review_files, 
     cascades = [candidate for candidate in report.candidates if "cascade" in candidate.name]
     assert cascades
     assert max(candidate.megabytes for candidate in cascades) <= size
+
+
+def test_if_the_whole_model_in_integers_fails_its_unsure_rows_go_on_to_float(
+    classifier_folder, review_files, fixed_steps, later_is_faster, monkeypatch
+):
+    monkeypatch.setattr("paring.pipeline.selection.check_in_order", lambda *_, **__: ([], None))
+    with fixed_steps(STEPS | {"batches in the run": 1}):
+        report = paring.compress(classifier_folder, *review_files, **OPTIONS).report
+    assert report.quality.holds
+    assert (report.stages[0].name, report.stages[-1].name) == ("convolutions", "float, exact savings")
+    assert report.stages[0].share > 0.5

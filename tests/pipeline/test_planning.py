@@ -76,7 +76,7 @@ def selected(speedups, holding, slow_rows=(), **limits):
     run = SimpleNamespace(job=job, budgets=Measured(job, None, None), network=None, candidate=lambda *_: exact)
     checker = SimpleNamespace(original=original, qualities={}, speeds={}, time=time, speedup=gains.__getitem__)
     checker.quality = checker.quality_from_parts = quality
-    selection = Selector(run, checker, []).best(list(made.values()))
+    selection = Selector(run, checker, []).best(list(made.values()), lambda exact: None)
     return selection.chosen.name, " ".join(selection.unmet)
 
 

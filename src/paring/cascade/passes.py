@@ -26,7 +26,6 @@ from paring.runtime.cascade import Exit, FirstStageSizes
 from paring.runtime.encoding import TextEncoder
 from paring.runtime.recipe import Recipe
 from paring.runtime.session import Session
-from paring.runtime.timing import time_serving
 from paring.train.schedule import Deadline
 
 
@@ -36,6 +35,7 @@ class Config:
     timing_seconds: float = 0.2  # for each stage
     fewest_rows: int = 400  # of the validation set, however short the time
     slowest_stage: float = 0.6  # as a share of the last one's time
+    fallback_risk: float = 0.005  # the share of its answers that may differ, for each point of the floor
     trusted_labels: float = 0.8  # the original's score on the labels, from which they stand in for its answers
 
 
@@ -51,6 +51,9 @@ class Cascades:
         wants_speed = not limits or any(name not in _ADDING_UP for name in limits)
         self.applies = allowed and wants_speed and run.job.task.decisions is not None
         self.first_stage = self._recalled_first_stage()
+        self._files: dict[Stage, Path] = {}
+        self._options: list[Option] = []
+        self._original_ms = math.inf
 
     @property
     def can_have_first_stage(self) -> bool:
@@ -76,36 +79,62 @@ class Cascades:
         """If it answered every row."""
         if self.first_stage is None:
             return math.inf
-        return self._run.validation.floor_used_by(Session(self._write(self.first_stage), self._run.job.options.threads))
+        return self._run.validation.floor_used_by(Session(self._file(self.first_stage), self._run.job.options.threads))
 
     def path(self, candidates: list[Candidate], deadline: Deadline) -> list[Candidate]:
         """The single models as far as the cascade's last stage, and then its thresholds."""
-        run, job = self._run, self._run.job
         if not candidates:
             return candidates
-        run.progress("Choosing the stages of a cascade")
+        self._run.progress("Choosing the stages of a cascade")
         uncut = max(
             (index for index, item in enumerate(candidates) if item.recipe and item.recipe.cost == 1), default=0
         )
         singles = candidates[uncut:]
-        models: list[tuple[str, Stage, Path, Recipe | None]]
-        models = [(item.name, item.network, item.file, item.recipe) for item in singles]
-        models += [(name, stage, self._write(stage), None) for name, stage in self._other_stages()]
-        if len(models) < 2:
+        self._options = self._timed_options(singles)
+        if len(self._options) < 2:
             return candidates
-        original_ms, *mean_ms = run.schedule.numbers("stage times", partial(self._time, [model[2] for model in models]))
-        options = [Option(*model, milliseconds) for model, milliseconds in zip(models, mean_ms, strict=False)]
-        row_seconds = sum(mean_ms) / job.options.batch_size / 1000
-        count = run.schedule.number("cascade rows", lambda: max(CONFIG.fewest_rows, deadline.left() / 2 / row_seconds))
-        rows = validation_rows(job).take(slice(int(min(count, len(job.validation) * 2))))
-        for index, (single, last) in enumerate(zip(singles, options, strict=False)):
-            faster = [item for item in options[index + 1 :] if item.mean_ms <= CONFIG.slowest_stage * last.mean_ms]
-            early = sorted(faster, key=lambda item: item.mean_ms)
-            if not any(self._fits([option, last]) for option in early):
-                continue
-            if chain := best_chain(job, self._gate, rows, early, last, self._fits, original_ms):
+        row_seconds = sum(option.mean_ms for option in self._options) / self._run.job.options.batch_size / 1000
+        count = self._run.schedule.number(
+            "cascade rows", lambda: max(CONFIG.fewest_rows, deadline.left() / 2 / row_seconds)
+        )
+        for index, single in enumerate(singles):
+            last, *later = self._options[index:]
+            early = [option for option in later if option.mean_ms <= CONFIG.slowest_stage * last.mean_ms]
+            if chain := self._best_chain(early, last, count):
                 return [*candidates[: uncut + index + 1], *self._candidates(chain, single)]
         return candidates
+
+    def fallback(self, exact: Candidate) -> Candidate | None:
+        """For when even the whole model in integers fails the test: the rows that it is unsure of go on to float.
+
+        The test rows have been seen by then, so there is no path to choose from, only one point of very low risk.
+        """
+        if not self._options:
+            return None
+        (last,) = self._timed_options([exact], "fallback times")[:1]
+        early = [option for option in self._options if option.mean_ms < last.mean_ms]
+        chain = self._best_chain(early, last, CONFIG.fewest_rows)
+        most_risk = CONFIG.fallback_risk * self._run.job.floor / self._run.job.metric.floor
+        safe = [point for point in chain.points if point.risk <= most_risk] if chain else []
+        return self._candidate(chain, safe[-1], self._router(chain, exact)) if chain and safe else None
+
+    def _timed_options(self, singles: list[Candidate], name: str = "stage times") -> list[Option]:
+        """These models, and then the stages that are no candidates by themselves."""
+        models: list[tuple[str, Stage, Path, Recipe | None]]
+        models = [(item.name, item.network, item.file, item.recipe) for item in singles]
+        models += [(label, stage, self._file(stage), None) for label, stage in self._other_stages()]
+        files, seconds = [model[2] for model in models], CONFIG.timing_seconds * (len(models) + 1)
+        self._original_ms, *mean_ms = self._run.schedule.numbers(
+            name, partial(self._run.mean_milliseconds, files, seconds)
+        )
+        return [Option(*model, milliseconds) for model, milliseconds in zip(models, mean_ms, strict=False)]
+
+    def _best_chain(self, early: list[Option], last: Option, rows: float) -> Chain | None:
+        if not any(self._fits([option, last]) for option in early):
+            return None
+        job, early = self._run.job, sorted(early, key=lambda option: option.mean_ms)
+        some = validation_rows(job).take(slice(int(min(rows, len(job.validation) * 2))))
+        return best_chain(job, self._gate, some, early, last, self._fits, self._original_ms)
 
     @cached_property
     def _embeddings(self) -> Tensor | None:
@@ -134,16 +163,10 @@ class Cascades:
         if earlier := self._run.job.source.cascade:
             yield from ((f"the source's stage {number}", stage) for number, stage in enumerate(earlier.early, 1))
 
-    def _write(self, stage: Stage) -> Path:
-        return write_stage(self._run.original.exporter, stage, self._run.new_file())
-
-    def _time(self, files: list[Path]) -> list[float]:
-        """The mean milliseconds of the original, and of each file."""
-        job, original = self._run.job, self._run.original.file
-        sessions = {file: Session(file, job.options.serve_threads, takes_turns=True) for file in (original, *files)}
-        seconds = CONFIG.timing_seconds * len(sessions)
-        speeds = time_serving(sessions, job.encoder, job.validation, [job.options.batch_size], seconds)
-        return [speeds[file][0].mean_ms for file in (original, *files)]
+    def _file(self, stage: Stage) -> Path:
+        if stage not in self._files:
+            self._files[stage] = write_stage(self._run.original.exporter, stage, self._run.new_file())
+        return self._files[stage]
 
     def _fits(self, stages: Sequence[Option]) -> bool:
         budgets = self._run.budgets
@@ -157,9 +180,11 @@ class Cascades:
         values = self._run.schedule.numbers(f"costs of {stage.name}", lambda: list(measure().values())) if names else []
         return dict(zip(names, values, strict=True))
 
+    def _router(self, chain: Chain, last: Candidate) -> Router:
+        return Router(self._run.job, self._gate, [stage.file for stage in chain.stages[:-1]], chain.exits, last)
+
     def _candidates(self, chain: Chain, last: Candidate) -> Iterator[Candidate]:
-        router = Router(self._run.job, self._gate, [stage.file for stage in chain.stages[:-1]], chain.exits, last)
-        milliseconds = chain.stages[-1].mean_ms
+        router, milliseconds = self._router(chain, last), chain.stages[-1].mean_ms
         for point in chain.points:
             if point.mean_ms * CONFIG.step <= milliseconds:
                 milliseconds = point.mean_ms

@@ -1,7 +1,7 @@
 """A job that is under way, and the passes that take it from the original to a list of candidates."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +21,8 @@ from paring.passes.pricing import Latency
 from paring.passes.validation import Validation
 from paring.runtime.manifest import MODEL_FILE
 from paring.runtime.recipe import Recipe
+from paring.runtime.session import Session
+from paring.runtime.timing import time_serving
 from paring.train.devices import mixed_precision
 from paring.train.journal import Journal
 from paring.train.loop import Progress
@@ -95,6 +97,13 @@ class Run:
         if self.job.target is None:
             return 1.0
         return self.latency(network.is_quantized).slowdown(network.to_float())
+
+    def mean_milliseconds(self, files: Sequence[Path], seconds: float) -> list[float]:
+        """Of the original and then of each file, in turns on the validation rows."""
+        job, files = self.job, [self.original.file, *files]
+        sessions = {file: Session(file, job.options.serve_threads, takes_turns=True) for file in files}
+        speeds = time_serving(sessions, job.encoder, job.validation, [job.options.batch_size], seconds)
+        return [speeds[file][0].mean_ms for file in files]
 
     def new_file(self) -> Path:
         return next(self.folders) / MODEL_FILE

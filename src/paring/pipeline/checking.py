@@ -45,6 +45,7 @@ class Checker:
         self.qualities: dict[Candidate, Quality] = {original: self._judge(outputs)}
         self.speeds: dict[Candidate, list[Speed]] = {}
         self._outputs: dict[Candidate, Array] = {}
+        self._judged: dict[Candidate, Quality] = {}
         self._timing_seconds = min(_MOST_TIMING_SECONDS, _TIMING_SHARE * job.options.seconds)
 
     def seconds_needed(self, passes: float) -> float:
@@ -64,7 +65,9 @@ class Checker:
 
     def quality(self, candidate: Candidate) -> Quality:
         """Of its exported file."""
-        return self._judge(self.outputs(candidate), lossless=candidate.recipe == LOSSLESS)
+        if candidate not in self._judged:
+            self._judged[candidate] = self._judge(self.outputs(candidate), lossless=candidate.recipe == LOSSLESS)
+        return self._judged[candidate]
 
     def quality_from_parts(self, candidate: Candidate) -> Quality:
         """A cascade isn't exported for this: its answers are put together from those of its stages' files."""

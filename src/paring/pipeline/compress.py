@@ -19,7 +19,6 @@ from paring.report.measurements import Report
 from paring.runtime.precision import Precision
 from paring.runtime.recipe import Recipe
 from paring.runtime.session import Session
-from paring.runtime.timing import time_serving
 from paring.train.schedule import Deadline
 
 
@@ -47,6 +46,7 @@ class Config:
     within_a_budget: float = 0.9  # from there on, noise in a later timing won't miss it
     slower_than_float: float = 1.1  # where times are level, integers win: they are smaller, and faster on other CPUs
     timing_share: float = 0.003
+    most_timing_seconds: float = 3.0
     idle_share: float = 0.2  # of the time; if more is left, the report says why
 
 
@@ -77,7 +77,7 @@ class Compression:
             Pass(self._quantize_further, self._quantizing_weight),
             Pass(self._cascades.path, lambda: CONFIG.cascade * (self._cascades.applies and not self._is_done)),
         ]
-        return Plan(passes, test_passes=self._test_passes, remarks=self._remarks)
+        return Plan(passes, test_passes=self._test_passes, remarks=self._remarks, fallback=self._cascades.fallback)
 
     def _quantize_whole(self, _: list[Candidate], deadline: Deadline) -> list[Candidate]:
         """The candidate that no result may be worse than. What it measures decides the format of all later ones."""
@@ -202,11 +202,9 @@ class Compression:
         return max(0.0, validation.floor_used_by(Session(candidate.file, self._options.threads)) - validation.noise)
 
     def _share_of_the_time(self, candidate: Candidate) -> float:
-        job, files = self._run.job, (candidate.file, self._run.original.file)
-        seconds = min(CONFIG.timing_share * job.options.seconds, 3.0)
-        sessions = {file: Session(file, job.options.serve_threads, takes_turns=True) for file in files}
-        speeds = time_serving(sessions, job.encoder, job.validation, [job.options.batch_size], seconds)
-        return speeds[files[0]][0].mean_ms / speeds[files[1]][0].mean_ms
+        seconds = min(CONFIG.timing_share * self._options.seconds, CONFIG.most_timing_seconds)
+        original_ms, own_ms = self._run.mean_milliseconds([candidate.file], seconds)
+        return own_ms / original_ms
 
     def _has_finer_format(self) -> bool:
         """Convolutions have none."""

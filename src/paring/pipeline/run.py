@@ -68,7 +68,10 @@ def run_request(request: Request[Options]) -> Result:
                 candidates = _apply(plan, run, checker)
         progress("Checking the exported files")
         selector = Selector(run, checker, rivals)
-        selection = selector.best(candidates) if plan.advice is None else selector.last(candidates, plan.advice)
+        if plan.advice is None:
+            selection = selector.best(candidates, plan.fallback)
+        else:
+            selection = selector.last(candidates, plan.advice)
         progress("Writing the output")
         report = make_report(run, checker, selection, rivals, time.monotonic() - started)
         report = replace(report, notes=[*plan.remarks(report), *report.notes])

@@ -1,6 +1,7 @@
 """Which candidate is shipped. The candidates are fixed by now, and only here do they meet the test set."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from paring.evaluation.sequence import check_in_order
@@ -41,7 +42,7 @@ class Selector:
             unmet.append(f"--max-drop {max_drop:g} isn't met. {advice}")
         return Selection(chosen, candidates, unmet)
 
-    def best(self, candidates: list[Candidate]) -> Selection:
+    def best(self, candidates: list[Candidate], fallback: Callable[[Candidate], Candidate | None]) -> Selection:
         """The fastest that holds the floor; with budgets, the mildest that meets them. They go from the mildest on."""
         run, checker = self.run, self.checker
         held, miss = check_in_order(candidates, checker.quality_from_parts, strict=run.job.options.strict)
@@ -49,13 +50,17 @@ class Selector:
         holding = candidates[: len(held)]
         # The savings that change no answer are the last resort, or the mildest way to meet a budget.
         exact = run.candidate(run.network, LOSSLESS)
+        first_miss = candidates[len(held) : len(held) + 1]
+        if not holding and (guarded := fallback(exact)):
+            candidates = [guarded, *candidates]
+            holding = [guarded] if self._is_confirmed(guarded) else []
         if run.budgets.limits:
             chosen = self._mildest_within_budgets([exact, *holding])
         else:
             chosen = self._fastest(holding) or self._fastest([exact])
         listed = [exact, *candidates] if exact in checker.qualities else candidates
         chosen = chosen or checker.original
-        return Selection(chosen, listed, self._unmet(chosen, candidates[len(held) : len(held) + 1]))
+        return Selection(chosen, listed, self._unmet(chosen, first_miss))
 
     def _fastest(self, holding: list[Candidate]) -> Candidate | None:
         """None if there is no gain in any."""
