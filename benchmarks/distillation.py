@@ -25,8 +25,8 @@ def _threads(threads: int) -> list[str]:
 
 
 def _side_by_side(runners: dict[str, Any], predictor: Any, rows: Any, score: Callable[[Any], dict]) -> Table:
-    from paring.runtime.encoders import run_rows
-    from paring.runtime.timing import time_serving
+    from paring.serve.encoders import run_rows
+    from paring.serve.timing import time_serving
 
     models = {name: model for name, (model, _) in runners.items()}
     scores = {
@@ -48,7 +48,7 @@ def _on_cifar(output: Path, threads: int, rivals: Callable[[Path, list], dict[st
 
     from paring.data.rows import read_rows
     from paring.passes.original import export_original
-    from paring.source.opening import open_source
+    from paring.sources.opening import open_source
 
     predictor = paring.load(output, threads=1)
     rows, train = (read_rows(cifar_file(part), images=True) for part in ("test", "train"))
@@ -140,7 +140,7 @@ def fashion_one_pass(threads: int) -> tuple[Table, dict[str, float]]:
     student = convolutional(16, 128)
     lines = {"One pass": _on_fashion(threads, student=student, keep=0.02, time="60s")[1]}
     result, lines["Distil"] = _on_fashion(threads, student=student, time="60s")
-    with patch("paring.distillation.budget_guide._REACHED_AT", 1e-9):  # all cuts come before the training
+    with patch("paring.pruning.budget_guide._REACHED_AT", 1e-9):  # all cuts come before the training
         lines["Then prune, and retrain"] = _on_fashion(threads, student=result.model, keep=0.02, time="60s")[1]
     return lines, {}
 
@@ -179,8 +179,8 @@ def ner(threads: int) -> tuple[Table, dict[str, float]]:
 
     from paring.data.rows import read_rows
     from paring.passes.original import export_original
-    from paring.runtime.encoders import run_rows
-    from paring.source.opening import open_source
+    from paring.serve.encoders import run_rows
+    from paring.sources.opening import open_source
 
     predictor, rows = paring.load(work / "output", threads=1), read_rows(judged)
     task, rows = predictor.task, rows.take(np.random.default_rng(0).permutation(len(rows))[:1000])

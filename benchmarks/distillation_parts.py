@@ -11,17 +11,17 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from paring.distillation.as_asked import Distiller
-from paring.distillation.refit import Refit, _columns
-from paring.distillation.run import Config
 from paring.options import DistillOptions
 from paring.passes.job import Job, prepare
 from paring.passes.original import Original, export_original
 from paring.passes.run import Run
-from paring.runtime.encoders import run_rows
-from paring.runtime.session import Session
+from paring.pruning.as_asked import Distiller
+from paring.pruning.refit import Refit, _columns
+from paring.pruning.run import Config
+from paring.serve.encoders import run_rows
+from paring.serve.session import Session
+from paring.train.checkpoint import Journal
 from paring.train.devices import working
-from paring.train.journal import Journal
 from paring.train.schedule import Deadline, Schedule
 
 JUDGED_ROWS = 2500
@@ -35,10 +35,10 @@ def _as_it_was(refit: Refit, going: torch.Tensor, staying: torch.Tensor) -> tupl
 # For each variant, the settings that are patched, and the options that are changed.
 VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "All parts": ({}, {}),
-    "No regrowth": ({"paring.distillation.run.CONFIG": Config(regrown_share=0.0)}, {}),
+    "No regrowth": ({"paring.pruning.run.CONFIG": Config(regrown_share=0.0)}, {}),
     "No attention transfer": ({}, {"beta": 0.0}),
-    "No refit": ({"paring.distillation.refit.Refit.without": _as_it_was}, {}),
-    "No augmentation": ({"paring.train.lessons._AUGMENTED_SHARE": 0.0}, {}),
+    "No refit": ({"paring.pruning.refit.Refit.without": _as_it_was}, {}),
+    "No augmentation": ({"paring.train.loader._AUGMENTED_SHARE": 0.0}, {}),
 }
 
 

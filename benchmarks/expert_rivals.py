@@ -15,22 +15,22 @@ from distillation_parts import plain_run
 from tables import Table
 
 import paring
-from paring.distillation.as_asked import Distiller
-from paring.experts import routers
-from paring.experts.as_asked import Splitter
-from paring.experts.dispatch import feeds_of, session_of
-from paring.experts.samples import sample_inputs
-from paring.graph.counting import count_weights
-from paring.graph.experts import Experts, highest
-from paring.graph.feed_forward import feed_forward_layers
-from paring.graph.network import Network
+from paring.ir.counting import count_weights
+from paring.ir.experts import Experts, highest
+from paring.ir.feed_forward import feed_forward_layers
+from paring.ir.network import Network
+from paring.moe import routers
+from paring.moe.as_asked import Splitter
+from paring.moe.dispatch import feeds_of, session_of
+from paring.moe.samples import sample_inputs
 from paring.options import DistillOptions, ExpertOptions
 from paring.passes.job import prepare
 from paring.passes.original import export_original
 from paring.pipeline.run import answered
-from paring.runtime.encoders import Runner, run_rows
-from paring.runtime.session import Session
-from paring.runtime.timing import serving_feeds, time_in_turns
+from paring.pruning.as_asked import Distiller
+from paring.serve.encoders import Runner, run_rows
+from paring.serve.session import Session
+from paring.serve.timing import serving_feeds, time_in_turns
 from paring.train.devices import run_network, to_batch, working
 from paring.train.schedule import Deadline
 
@@ -49,7 +49,7 @@ def mean_weight_router() -> Iterator[None]:
         scores = inputs @ experts.router.rows.unflatten(0, (experts.routing.experts, -1)).mean(1).T
         return experts.router.summarise(inputs), highest(scores.float(), experts.routing.active), scores.argmax(1)
 
-    with patch("paring.experts.split.fill", fill), patch.object(Experts, "route", route):
+    with patch("paring.moe.split.fill", fill), patch.object(Experts, "route", route):
         yield
 
 

@@ -15,9 +15,9 @@ from rivals import machine, onnx_runner, static_rivals
 from paring.data.rows import read_rows
 from paring.evaluation.verdict import with_labels
 from paring.passes.original import export_original
-from paring.runtime.encoders import run_rows
-from paring.runtime.timing import time_serving
-from paring.source.opening import open_source
+from paring.serve.encoders import run_rows
+from paring.serve.timing import time_serving
+from paring.sources.opening import open_source
 
 CALIBRATION_IMAGES = 200
 TIMING_SECONDS = 24

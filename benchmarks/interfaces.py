@@ -123,9 +123,9 @@ def bare(folder: str, file: str) -> None:
     import paring
     from paring.data.header import FileOptions
     from paring.data.parts import read_parts
-    from paring.runtime.encoding import SERVING_TOKENS
-    from paring.runtime.images import ImageEncoder
-    from paring.runtime.tables import TableEncoder
+    from paring.serve.encoding import SERVING_TOKENS
+    from paring.serve.images import ImageEncoder
+    from paring.serve.tables import TableEncoder
 
     model, rows, seconds = paring.load(folder), 0, 0.0
     if isinstance(model.encoder, TableEncoder):

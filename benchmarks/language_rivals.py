@@ -15,9 +15,9 @@ from tables import data_folder
 import paring
 from paring.data.rows import text_rows
 from paring.passes.original import export_original
-from paring.runtime.session import Session, file_megabytes
-from paring.runtime.timing import serving_feeds, time_in_turns
-from paring.source.opening import open_source
+from paring.serve.session import Session, file_megabytes
+from paring.serve.timing import serving_feeds, time_in_turns
+from paring.sources.opening import open_source
 
 LENGTH = 512
 KINDS = ("Q4_0", "IQ4_NL")

@@ -14,7 +14,7 @@ import rivals  # noqa: F401  (it turns OpenVINO's off)
 import openvino
 
 from paring.data.rows import read_rows
-from paring.runtime.encoders import run_rows
+from paring.serve.encoders import run_rows
 
 ROWS = 500
 

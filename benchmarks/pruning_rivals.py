@@ -14,9 +14,9 @@ import transformers
 from teachers import SIDE, cifar, cifar_pixels, fit, lasting
 from torch import nn
 
-from paring.distillation.sparse import SparseMomentum
-from paring.runtime.session import Session
-from paring.runtime.timing import time_in_turns
+from paring.pruning.sparse import SparseMomentum
+from paring.serve.session import Session
+from paring.serve.timing import time_in_turns
 
 _HALVINGS = 5
 

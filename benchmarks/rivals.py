@@ -15,9 +15,9 @@ import openvino
 import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
 
-from paring.graph.calling import Flat
-from paring.runtime.session import Feed, Session, file_megabytes
-from paring.source.source import Source
+from paring.ir.capture.calling import Flat
+from paring.serve.session import Feed, Session, file_megabytes
+from paring.sources.source import Source
 from paring.tasks.task import model_inputs
 from paring.train.devices import to_batch
 

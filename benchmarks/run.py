@@ -49,14 +49,14 @@ def measure(files: Files, output: Path) -> dict[str, Any]:
     import torch
 
     import paring
+    from paring.backends.onnx.stock_int8 import write_stock_int8
     from paring.data.rows import read_rows
     from paring.evaluation.verdict import with_labels
-    from paring.export.stock_int8 import write_stock_int8
     from paring.passes.original import export_original
-    from paring.runtime.encoders import run_rows
-    from paring.runtime.session import Session, file_megabytes
-    from paring.runtime.timing import serving_feeds, time_serving
-    from paring.source.opening import open_source
+    from paring.serve.encoders import run_rows
+    from paring.serve.session import Session, file_megabytes
+    from paring.serve.timing import serving_feeds, time_serving
+    from paring.sources.opening import open_source
 
     predictor = paring.load(output, threads=1)
     task, encoder = predictor.task, predictor.encoder

@@ -18,7 +18,7 @@ from table_cases import CASES, index, split
 from tables import DOCS, table, write_section
 
 import paring
-from paring.table.model import Model
+from paring.tabular.model import Model
 
 RESULTS = Path(__file__).parent / "results" / "tables" / "fits.csv"
 PAGE = DOCS / "tables-benchmarks.md"

@@ -28,9 +28,9 @@ def pretraining() -> dict[str, float]:
     from ts3l.utils.embedding_utils import IdentityEmbeddingConfig
     from ts3l.utils.scarf_utils import SCARFConfig, SCARFDataset
 
-    from paring.table.corruption import Marginals
-    from paring.table.pretraining import pretrain
-    from paring.table.settings import PRESETS
+    from paring.tabular.corruption import Marginals
+    from paring.tabular.pretraining import pretrain
+    from paring.tabular.settings import PRESETS
     from paring.train.devices import working
 
     settings = replace(PRESETS["paper"], pretrain_steps=_STEPS)

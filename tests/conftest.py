@@ -16,9 +16,9 @@ from waiting import until
 
 import paring
 from paring.cli import app
-from paring.runtime.timing import Speed
+from paring.serve.timing import Speed
 from paring.train.schedule import Schedule, Steps
-from paring.tuning.tether import tethered
+from paring.tuning.parent_watch import tethered
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def _brief_timings():
     """No test hangs on a measured time, so none waits for a good one."""
     with pytest.MonkeyPatch.context() as patch:
         for name in (
-            "experts.dispatch._SECONDS",
+            "moe.dispatch._SECONDS",
             "passes.budgets._TIMING_SECONDS",
             "passes.latency._SECONDS_EACH",
             "pipeline.checking._MOST_TIMING_SECONDS",

@@ -12,13 +12,13 @@ import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import nn
 
-from paring.export.onnx_file import Exporter
-from paring.graph.capture import capture
-from paring.graph.layers import Convolution, Product
+from paring.backends.onnx.exporter import Exporter
+from paring.ir.capture.program import capture
+from paring.ir.layers import Convolution, Product
 from paring.quantization.calibrate import calibrate_network
-from paring.quantization.tables import integer_table, large_tables
-from paring.runtime.recipe import INT8
-from paring.runtime.session import Session
+from paring.quantization.embeddings import integer_table, large_tables
+from paring.serve.recipe import INT8
+from paring.serve.session import Session
 
 GOOD = [f"good{number}" for number in range(8)]
 BAD = [f"bad{number}" for number in range(8)]

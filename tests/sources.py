@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from paring.data.rows import text_rows
-from paring.graph.calling import Flat
+from paring.ir.capture.calling import Flat
 from paring.passes.original import captured, choose_task
-from paring.runtime.encoders import run_rows
-from paring.source.opening import open_source
+from paring.serve.encoders import run_rows
+from paring.sources.opening import open_source
 from paring.train.devices import to_batch
 
 SMALL = models.SIZES | {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}

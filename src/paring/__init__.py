@@ -12,12 +12,12 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
     from paring.api import compress, distill, quantize, to_experts
-    from paring.hardware.profile import profile
+    from paring.backends.onnx.profile import profile
     from paring.pipeline.evaluate import evaluate
     from paring.pipeline.result import Result
-    from paring.runtime.predictor import Predictor, load
-    from paring.source.reopen import load_torch
-    from paring.table.estimators import ScarfClassifier, ScarfEncoder, ScarfRegressor
+    from paring.serve.predictor import Predictor, load
+    from paring.sources.reopen import load_torch
+    from paring.tabular.estimators import ScarfClassifier, ScarfEncoder, ScarfRegressor
     from paring.tuning.api import tune
     from paring.tuning.result import Tuning
     from paring.tuning.stopper import Stopper
@@ -45,15 +45,15 @@ __all__ = [
 _HOMES = {
     "compress": "paring.api",
     "distill": "paring.api",
-    "profile": "paring.hardware.profile",
+    "profile": "paring.backends.onnx.profile",
     "evaluate": "paring.pipeline.evaluate",
     "quantize": "paring.api",
     "to_experts": "paring.api",
     "Result": "paring.pipeline.result",
-    "Predictor": "paring.runtime.predictor",
-    "load": "paring.runtime.predictor",
-    "load_torch": "paring.source.reopen",
-    **dict.fromkeys(("ScarfClassifier", "ScarfEncoder", "ScarfRegressor"), "paring.table.estimators"),
+    "Predictor": "paring.serve.predictor",
+    "load": "paring.serve.predictor",
+    "load_torch": "paring.sources.reopen",
+    **dict.fromkeys(("ScarfClassifier", "ScarfEncoder", "ScarfRegressor"), "paring.tabular.estimators"),
     "tune": "paring.tuning.api",
     "Tuning": "paring.tuning.result",
     "Stopper": "paring.tuning.stopper",

@@ -8,7 +8,7 @@ from paring.options import CompressOptions, DistillOptions, ExpertOptions, Optio
 from paring.pipeline.request import request_of
 from paring.pipeline.result import Result, made
 from paring.pipeline.run import run_request
-from paring.source.opening import Model
+from paring.sources.opening import Model
 from paring.train.loop import Progress
 
 

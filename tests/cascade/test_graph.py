@@ -9,14 +9,14 @@ import pytest
 import torch
 import transformers
 
-from paring.export.cascade import write_cascade, write_stage
-from paring.export.onnx_file import Exporter
-from paring.graph.capture import capture
-from paring.graph.cascade import Cascade, Gate
-from paring.graph.first_stage import FirstStage
-from paring.runtime.cascade import Exit, FirstStageSizes
-from paring.source.cascade import put_cascade_together, take_cascade_apart
-from paring.source.edits import take_apart
+from paring.backends.onnx.cascade import write_cascade, write_stage
+from paring.backends.onnx.exporter import Exporter
+from paring.ir.capture.program import capture
+from paring.ir.cascade import Cascade, Gate
+from paring.ir.first_stage import FirstStage
+from paring.serve.cascade import Exit, FirstStageSizes
+from paring.sources.cascade import put_cascade_together, take_cascade_apart
+from paring.sources.edits import take_apart
 from paring.tasks import Answers, Tokens
 from paring.tasks.outputs import Outputs
 

@@ -19,7 +19,7 @@ from paring.data.header import FileOptions
 from paring.data.parts import Part, read_parts
 from paring.options import Options
 from paring.passes.job import prepare
-from paring.runtime.results import Results
+from paring.serve.results import Results
 from paring.tasks import Embedding
 
 STORED = Path(__file__).parents[1] / "stored/format-1"

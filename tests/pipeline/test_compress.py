@@ -11,10 +11,10 @@ import transformers
 from torch import nn
 
 import paring
-from paring.distillation.to_the_floor import Pruning
 from paring.pipeline import checking
-from paring.runtime.recipe import Recipe
-from paring.runtime.timing import Speed
+from paring.pruning.to_the_floor import Pruning
+from paring.serve.recipe import Recipe
+from paring.serve.timing import Speed
 
 
 def test_the_reported_quality_is_that_of_the_saved_file_in_plain_onnx_runtime(result, output, review_files):

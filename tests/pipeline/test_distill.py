@@ -16,14 +16,14 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import paring
-from paring.distillation import as_asked as distilling
-from paring.graph.layers import Linear
-from paring.hardware import profile
-from paring.hardware.table import KINDS, LatencyTable, Timing
+from paring.backends.latency_table import KINDS, LatencyTable, Timing
+from paring.backends.onnx import profile
+from paring.ir.layers import Linear
 from paring.passes import pricing
 from paring.passes.job import prepare
 from paring.passes.original import captured
-from paring.train.rates import FRESH_RATE, PRETRAINED_RATE, rate_for
+from paring.pruning import as_asked as distilling
+from paring.train.learning_rates import FRESH_RATE, PRETRAINED_RATE, rate_for
 from paring.train.schedule import Schedule
 
 
@@ -289,7 +289,7 @@ def test_a_language_model_is_cut_or_taught_to_another_and_generates(own, tmp_pat
 
 
 def test_a_machine_is_profiled_without_torch_and_no_other_file_is_overwritten(tmp_path, command):
-    script = "import sys, paring.hardware.profile as p; p._SECONDS_EACH = 0; sys.modules['torch'] = None\n"
+    script = "import sys, paring.backends.onnx.profile as p; p._SECONDS_EACH = 0; sys.modules['torch'] = None\n"
     script += "from paring.cli.app import main; main()"
     subprocess.run([sys.executable, "-c", script, "profile", "-o", tmp_path / "t.json"], check=True)
     kernels = {

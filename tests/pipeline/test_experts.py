@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import paring
-from paring.graph.experts import Experts
+from paring.ir.experts import Experts
 
 
 def test_the_command_splits_a_classifier_without_a_gradient_step_and_the_folder_quantizes(
@@ -44,7 +44,7 @@ def test_the_command_splits_a_classifier_without_a_gradient_step_and_the_folder_
 
 
 def test_refining_brings_a_plain_stack_closer_to_the_dense_one(monkeypatch):
-    monkeypatch.setattr("paring.experts.as_asked._USUAL_STEPS", 600)
+    monkeypatch.setattr("paring.moe.as_asked._USUAL_STEPS", 600)
     model, rows = models.perceptron(16, 128, 64, 128, 8), torch.randn(3000, 16)
     computed, refined = (paring.to_experts(model, rows, router="tree", refine=it) for it in (0, None))
     fresh = torch.randn(500, 16)
@@ -74,7 +74,7 @@ def test_what_cannot_be_split_is_refused_with_the_reason(options, message):
 
 
 def test_an_encoder_decoder_with_all_experts_on_writes_what_transformers_does(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("paring.runtime.sequences.LONGEST_ANSWER", 6)
+    monkeypatch.setattr("paring.serve.sequences.LONGEST_ANSWER", 6)
     model, tokenizer = models.stirred(models.encoder_decoder(tie_word_embeddings=False)), models.language_tokenizer()
     texts = models.reviews(90)[0]
     result = paring.to_experts(model, texts, active=1, tokenizer=tokenizer, time="20s")

@@ -14,7 +14,7 @@ from transformers.image_utils import load_image
 import paring
 from paring.data.rows import read_rows
 from paring.data.split import split_rows
-from paring.source.preprocessor import read_preprocessor
+from paring.sources.preprocessor import read_preprocessor
 
 CLASSES = {0: "red, crimson", 1: "green", 2: "blue"}
 

@@ -15,9 +15,9 @@ import transformers
 
 import paring
 from paring.data.rows import text_rows
-from paring.graph.decoding import Attention, RmsNorm, Rotary
-from paring.runtime.generation import Sampling
-from paring.runtime.prompts import in_pieces
+from paring.ir.decoding import Attention, RmsNorm, Rotary
+from paring.serve.generation import Sampling
+from paring.serve.prompts import in_pieces
 
 PROMPT = "word5 word6 good1 word7"
 

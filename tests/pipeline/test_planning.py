@@ -15,7 +15,7 @@ from paring.passes.candidate import Candidate
 from paring.pipeline import formats, needs
 from paring.pipeline.selection import Selector
 from paring.report.measurements import Quality
-from paring.runtime.timing import Speed
+from paring.serve.timing import Speed
 
 
 def test_a_size_budget_holds_to_the_byte_and_its_recipe_is_repeated_on_another_model(
@@ -121,7 +121,7 @@ def test_a_dry_run_writes_nothing_and_a_job_too_large_for_the_memory_is_refused(
 def test_a_portable_file_has_standard_operators_and_the_same_answers(name, tmp_path):
     from models import quantize_products
 
-    from paring.export.onnx_file import Exporter
+    from paring.backends.onnx.exporter import Exporter
 
     class Residual(torch.nn.Sequential):
         def forward(self, input):

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import paring
-from paring.train import journal
-from paring.train.journal import Journal
+from paring.train import checkpoint as journal
+from paring.train.checkpoint import Journal
 
 # Each method, the line of progress at which it is stopped, and one that the second run must do without.
 METHODS = {
@@ -25,7 +25,7 @@ METHODS = {
 @pytest.fixture
 def job(monkeypatch):
     monkeypatch.setattr(journal, "SECONDS_BETWEEN", 0.0)
-    monkeypatch.setattr("paring.distillation.as_asked._FEWEST_LESSONS", 150)
+    monkeypatch.setattr("paring.pruning.as_asked._FEWEST_LESSONS", 150)
     monkeypatch.setattr("paring.pipeline.formats.BITS_FOR_A_SIZE", ())  # so that a size needs a cut on any machine
     return models.perceptron(16, 128, 128, 128, 4), torch.randn(1000, 16)
 
@@ -94,12 +94,12 @@ TEAM = """
 import json, os, sys, torch, models
 from contextlib import closing
 from paring.data.rows import read_rows
-from paring.runtime.encoding import TextEncoder, TextInputs
+from paring.serve.encoding import TextEncoder, TextInputs
 from paring.tasks import Classification
-from paring.train.lessons import Lessons
+from paring.train.loader import Lessons
 from paring.train.devices import mixed_precision
 from paring.train.teacher import Teacher
-from paring.train.team import Team, joined
+from paring.train.data_parallel import Team, joined
 
 def gradient(student, lessons):
     student.zero_grad()

@@ -12,14 +12,14 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from paring.export.onnx_file import Exporter
-from paring.graph.capture import recapture
-from paring.graph.integers import IntegerProduct, IntegerSum
-from paring.graph.layers import Convolution, Product
+from paring.backends.onnx.exporter import Exporter
+from paring.ir.capture.program import recapture
+from paring.ir.layers import Convolution, Product
+from paring.ir.quantized import IntegerProduct, IntegerSum
 from paring.quantization.calibrate import calibrate_network
 from paring.quantization.reference import run_in_integers
-from paring.runtime.precision import Precision
-from paring.source.edits import put_together, take_apart
+from paring.serve.precision import Precision
+from paring.sources.edits import put_together, take_apart
 
 LEVELS = (onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL)
 

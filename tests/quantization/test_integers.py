@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from models import quantize_products, quantize_tables
 from torch import nn
 
-from paring.export import onnx_file
-from paring.graph.integers import IntegerProduct, IntegerTable
-from paring.graph.layers import Linear, Product
-from paring.graph.rounding import Range
+from paring.backends.onnx import exporter as onnx_file
+from paring.ir.layers import Linear, Product
+from paring.ir.quantized import IntegerProduct, IntegerTable
+from paring.ir.quantizers import Range
 from paring.quantization.calibrate import Seen, calibrate, calibrate_network
 from paring.quantization.reference import run_in_integers
-from paring.runtime.precision import Precision
-from paring.runtime.recipe import INT8
+from paring.serve.precision import Precision
+from paring.serve.recipe import INT8
 
 
 def quantized(original, batches, bits=8):

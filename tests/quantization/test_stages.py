@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from paring.graph.blocks import run_blocks, split_into_blocks
-from paring.graph.integers import IntegerProduct
-from paring.graph.rounding import Range
+from paring.ir.blocks import run_blocks, split_into_blocks
+from paring.ir.quantized import IntegerProduct
+from paring.ir.quantizers import Range
+from paring.quantization.bit_widths import Sensitivity, as_asked, weight_bytes
 from paring.quantization.stages import Stages, rounded
 from paring.quantization.weights import spanning
-from paring.quantization.widths import Sensitivity, as_asked, weight_bytes
-from paring.runtime.precision import Precision
+from paring.serve.precision import Precision
 from paring.tasks import Classification
 from paring.train import retrain as retraining
 from paring.train.retrain import retrain

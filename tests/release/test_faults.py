@@ -10,7 +10,7 @@ import pytest
 import safetensors
 
 import paring
-from paring.runtime.folder import claimed, open_folder, publish
+from paring.serve.folder import claimed, open_folder, publish
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 OLD, NEW = STORED / "classifier", STORED / "table"

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import paring
-from paring.source.opening import open_source
+from paring.sources.opening import open_source
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 

@@ -11,7 +11,7 @@ import torch
 
 import paring
 from paring.data.rows import text_rows
-from paring.runtime import manifest
+from paring.serve import manifest
 from paring.train.devices import to_batch
 from paring.tuning import store
 

@@ -8,17 +8,17 @@ import pytest
 import torch
 
 from paring.data.rows import text_rows
-from paring.distillation.cuts import Cutter
-from paring.distillation.momentum import Momenta
-from paring.distillation.run import Distillation
 from paring.passes.prices import Price, cost_of
-from paring.runtime.encoding import TextEncoder, TextInputs
+from paring.pruning.cuts import Cutter
+from paring.pruning.momentum import Momenta
+from paring.pruning.run import Distillation
+from paring.serve.encoding import TextEncoder, TextInputs
 from paring.tasks import Classification
 from paring.train import cache, devices, schedule
 from paring.train.cache import Lesson, LessonCache
+from paring.train.checkpoint import Journal
 from paring.train.devices import mixed_precision
-from paring.train.journal import Journal
-from paring.train.lessons import BATCH_TOKENS, Lessons, shuffled_batches
+from paring.train.loader import BATCH_TOKENS, Lessons, shuffled_batches
 from paring.train.loop import train
 from paring.train.schedule import Deadline, Schedule, Steps
 from paring.train.teacher import Teacher

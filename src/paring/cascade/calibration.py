@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from paring.graph.cascade import CERTAIN, NO_CHOICE, calibrated, margin
-from paring.runtime.cascade import Exit
+from paring.ir.cascade import CERTAIN, NO_CHOICE, calibrated, margin
+from paring.serve.cascade import Exit
 
 _MOST_LOGITS = 200_000  # that a fit reads
 _RIDGE = 1e-4  # a stage that is never wrong on these rows would otherwise get an infinite slope

@@ -14,11 +14,11 @@ from paring.cascade.calibration import Calibrated, Choices, calibrate
 from paring.cascade.path import Point, threshold_path, time_at
 from paring.cascade.routing import numbered_feeds
 from paring.data.rows import Rows
-from paring.graph.cascade import Gate, Stage
+from paring.ir.cascade import Gate, Stage
 from paring.passes.job import Job
-from paring.runtime.cascade import Exit
-from paring.runtime.recipe import Recipe
-from paring.runtime.session import Session
+from paring.serve.cascade import Exit
+from paring.serve.recipe import Recipe
+from paring.serve.session import Session
 from paring.train.devices import to_batch
 
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from paring.graph.capture import Batch
-from paring.graph.first_stage import FirstStage
-from paring.graph.integers import IntegerTable
+from paring.ir.capture.program import Batch
+from paring.ir.first_stage import FirstStage
+from paring.ir.quantized import IntegerTable
 from paring.passes.job import Job, common_tokens
 from paring.passes.labels import labeller_of
-from paring.runtime.cascade import FirstStageSizes
+from paring.serve.cascade import FirstStageSizes
 from paring.train.cache import Lesson, LessonCache
-from paring.train.lessons import numbered_batches
+from paring.train.loader import numbered_batches
 from paring.train.loop import Progress, train
 from paring.train.schedule import Deadline, Schedule
 

@@ -9,23 +9,23 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from paring.backends.onnx.cascade import write_cascade, write_stage
 from paring.cascade.choice import Chain, Option, best_chain
 from paring.cascade.first_stage import train_first_stage
 from paring.cascade.path import ALWAYS, Point
 from paring.cascade.routing import Router
-from paring.export.cascade import write_cascade, write_stage
-from paring.graph.cascade import Cascade, Gate, Stage
-from paring.graph.first_stage import FirstStage
-from paring.graph.network import Network
+from paring.ir.cascade import Cascade, Gate, Stage
+from paring.ir.first_stage import FirstStage
+from paring.ir.network import Network
 from paring.passes import describe
 from paring.passes.candidate import Candidate
 from paring.passes.labelling import Labelling
 from paring.passes.run import Run
 from paring.passes.validation import validation_rows
-from paring.runtime.cascade import Exit, FirstStageSizes
-from paring.runtime.encoding import TextEncoder
-from paring.runtime.recipe import Recipe
-from paring.runtime.session import Session
+from paring.serve.cascade import Exit, FirstStageSizes
+from paring.serve.encoding import TextEncoder
+from paring.serve.recipe import Recipe
+from paring.serve.session import Session
 from paring.train.schedule import Deadline
 
 

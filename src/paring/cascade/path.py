@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from paring.graph.cascade import CERTAIN
+from paring.ir.cascade import CERTAIN
 
 NEVER, ALWAYS = 2 * CERTAIN, 0.0  # the thresholds of a stage that answers no row, and every row
 _LEVELS = 80  # of each stage's threshold

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from paring.cascade.path import answering_stages
 from paring.data.rows import Rows
-from paring.graph.cascade import Gate, calibrated
+from paring.ir.cascade import Gate, calibrated
 from paring.passes.candidate import Candidate, Routed
 from paring.passes.job import Job
-from paring.runtime.cascade import Exit
-from paring.runtime.encoders import Encoder
-from paring.runtime.encoding import SERVING_TOKENS
-from paring.runtime.session import Feed, Session
+from paring.serve.cascade import Exit
+from paring.serve.encoders import Encoder
+from paring.serve.encoding import SERVING_TOKENS
+from paring.serve.session import Feed, Session
 from paring.tasks.task import Array
 from paring.train.devices import to_batch
 

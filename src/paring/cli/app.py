@@ -253,7 +253,7 @@ def predict(
     """Print one CSV row of results for each input row."""
     from paring.cli.csv_output import write_csv
     from paring.data.header import FileOptions
-    from paring.runtime.predictor import load
+    from paring.serve.predictor import load
 
     predictor = load(folder, threads=serve_threads).with_prompt(prompt)
     write_csv(predictor.results(data, text_column, keep_column, FileOptions(encoding, no_header)))
@@ -302,8 +302,8 @@ def profile(
     serve_threads: ServeThreads = Options.serve_threads,
 ) -> None:
     """Time this machine's kernels, for --target on the machine that trains. It needs no torch."""
-    from paring.hardware.profile import profile
-    from paring.hardware.table import read_table
+    from paring.backends.latency_table import read_table
+    from paring.backends.onnx.profile import profile
 
     if output.exists() and output.stat().st_size:
         read_table(output)  # nothing else is overwritten
@@ -321,8 +321,8 @@ def _make(
     start = clock.monotonic()
     from paring.cli.display import countdown, show_forecast, show_report
     from paring.data.files import check_file
-    from paring.runtime.folder import check_destination, source_folders
-    from paring.runtime.run_folder import CHECKPOINTS, run_folder_of
+    from paring.serve.folder import check_destination, source_folders
+    from paring.serve.run_folder import CHECKPOINTS, run_folder_of
 
     # What can be refused without torch is refused before the seconds that importing it takes.
     check_destination(output, source_folders(model, options))
@@ -334,7 +334,7 @@ def _make(
     from paring.pipeline.result import made
     from paring.pipeline.run import run_request
     from paring.report.measurements import Forecast
-    from paring.train.journal import Journal
+    from paring.train.checkpoint import Journal
 
     with run_folder_of(output) as run_folder:
         journal = Journal(run_folder / CHECKPOINTS)

@@ -13,7 +13,7 @@ import orjson
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from paring.runtime.results import Results
+    from paring.serve.results import Results
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _SIGNED_NUMBER = re.compile(r"[+-][\d.,]*(?:[eE][+-]?\d+)?")

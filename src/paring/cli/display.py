@@ -82,7 +82,7 @@ def _bar(state: Callable[[], tuple[float, str]]) -> Iterator[Callable[[str], Non
 
 
 def show_report(report: "Report", folder: Path, run_folder: Path, as_json: bool) -> None:
-    from paring.runtime.run_folder import DISAGREEMENTS_FILE
+    from paring.serve.run_folder import DISAGREEMENTS_FILE
 
     if as_json:
         show_json(report.to_dict() | {"run_folder": str(run_folder)})

@@ -9,7 +9,7 @@ import typer
 
 from paring.cli.arguments import Encoding, Json, KeepColumn, NoHeader, Output, option
 from paring.errors import InputError
-from paring.table.settings import TUNING_TRIALS, Settings
+from paring.tabular.settings import TUNING_TRIALS, Settings
 
 if TYPE_CHECKING:
     from paring.report.tables import TableReport
@@ -115,7 +115,7 @@ def embed(
     """Print one CSV row of the encoder's outputs for each input row."""
     from paring.cli.csv_output import write_csv
     from paring.data.header import FileOptions
-    from paring.runtime.predictor import load
+    from paring.serve.predictor import load
 
     predictor = load(folder, threads=serve_threads)
     if (predictor.manifest.source.kind, predictor.task.name) != ("table", "embedding"):
@@ -137,7 +137,7 @@ def _writing(output: Path) -> Iterator[Callable[[str], None]]:
     from rich.console import Console
     from rich.text import Text
 
-    from paring.runtime.folder import claimed
+    from paring.serve.folder import claimed
 
     with claimed(output), Console(stderr=True).status("Reading the table", refresh_per_second=4) as status:
         yield lambda message: status.update(Text(message))

@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paring.graph.counting import count_weights
-from paring.graph.network import Network
-from paring.hardware.memory import megabytes_in_memory
+from paring.backends.onnx.memory import megabytes_in_memory
+from paring.ir.counting import count_weights
+from paring.ir.network import Network
 from paring.passes.job import Job, typical_feed
 from paring.passes.original import Original
-from paring.runtime.session import Session, file_megabytes
-from paring.runtime.timing import Speed, time_serving, with_own_cache
+from paring.serve.session import Session, file_megabytes
+from paring.serve.timing import Speed, time_serving, with_own_cache
 
 TIMED = ("latency", "latency_p95", "speedup")
 _TIMING_SECONDS = 1.5

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paring.data.rows import Rows
-from paring.graph.cascade import Cascade
-from paring.graph.network import Network
+from paring.ir.cascade import Cascade
+from paring.ir.network import Network
 from paring.passes.job import Job
 from paring.report.measurements import Mixture, Module
-from paring.runtime.recipe import Recipe
+from paring.serve.recipe import Recipe
 from paring.tasks.task import Array
 
 

@@ -2,19 +2,19 @@
 
 from collections import Counter
 
-from paring.graph.blocks import Block
-from paring.graph.cascade import Cascade
-from paring.graph.counting import count_weights
-from paring.graph.experts import Experts
-from paring.graph.first_stage import FirstStage
-from paring.graph.integers import IntegerProduct, IntegerTable, TiedTable
-from paring.graph.layers import Product, Window
-from paring.graph.network import Network
-from paring.graph.stack import Stack
-from paring.graph.zeros import is_sparse
-from paring.hardware.table import LatencyTable
+from paring.backends.latency_table import LatencyTable
+from paring.ir.blocks import Block
+from paring.ir.cascade import Cascade
+from paring.ir.counting import count_weights
+from paring.ir.experts import Experts
+from paring.ir.first_stage import FirstStage
+from paring.ir.layers import Product, Window
+from paring.ir.network import Network
+from paring.ir.quantized import IntegerProduct, IntegerTable, TiedTable
+from paring.ir.sparse_weights import is_sparse
+from paring.ir.stack import Stack
 from paring.report.measurements import Layer, Module
-from paring.runtime.precision import Precision
+from paring.serve.precision import Precision
 from paring.train.teacher import Mix
 
 

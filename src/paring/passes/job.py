@@ -11,25 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paring.backends.latency_table import LatencyTable, read_table
 from paring.data.rows import Rows, one_by_one, read_rows
 from paring.data.split import FEWEST_TEST_ROWS, USUAL_PIXELS, Split, split_rows, to_judge
 from paring.errors import InputError
 from paring.evaluation.verdict import with_labels
-from paring.graph.capture import Batch
-from paring.hardware.table import LatencyTable, read_table
+from paring.ir.capture.program import Batch
 from paring.options import CompressOptions, DistillOptions, Options
 from paring.passes.original import choose_task
-from paring.runtime.encoders import Encoder
-from paring.runtime.encoding import FEWEST_ROWS_TO_SHOW_A_TOKEN, TextEncoder
-from paring.runtime.images import ImageEncoder
-from paring.runtime.prompts import PromptEncoder, in_pieces, single_texts
-from paring.runtime.session import Feed
-from paring.runtime.timing import serving_feeds
-from paring.source.opening import Model, open_source
-from paring.source.source import Source
+from paring.serve.encoders import Encoder
+from paring.serve.encoding import FEWEST_ROWS_TO_SHOW_A_TOKEN, TextEncoder
+from paring.serve.images import ImageEncoder
+from paring.serve.prompts import PromptEncoder, in_pieces, single_texts
+from paring.serve.session import Feed
+from paring.serve.timing import serving_feeds
+from paring.sources.opening import Model, open_source
+from paring.sources.source import Source
 from paring.tasks import Embedding, Generation, task_named
 from paring.tasks.task import Array, Metric, Task
-from paring.train.lessons import shuffled_batches
+from paring.train.loader import shuffled_batches
 
 _COUNTED_ROWS = 10_000
 _SAMPLE_ROWS, _SAMPLE_BATCHES = 256, 6

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from paring.evaluation.verdict import with_labels
-from paring.graph.capture import Batch
-from paring.graph.stack import Sublayer
+from paring.ir.capture.program import Batch
+from paring.ir.stack import Sublayer
 from paring.passes.candidate import Candidate
 from paring.passes.run import Run
-from paring.runtime.encoders import run_rows
-from paring.runtime.session import Session
+from paring.serve.encoders import run_rows
+from paring.serve.session import Session
 from paring.train.cache import Lesson
-from paring.train.lessons import Lessons
+from paring.train.loader import Lessons
 from paring.train.schedule import Deadline
 from paring.train.teacher import Teacher
 

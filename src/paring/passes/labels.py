@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from paring.data.rows import Rows
 from paring.evaluation.verdict import has_label, with_labels
-from paring.graph.capture import Batch
-from paring.graph.network import Network
+from paring.ir.capture.program import Batch
+from paring.ir.network import Network
 from paring.passes.job import Job
-from paring.runtime.session import Feed
+from paring.serve.session import Feed
 from paring.tasks import Generation
 from paring.train.fine_tuning import Labelled, fine_tune
-from paring.train.lessons import Labeller, numbered_batches
+from paring.train.loader import Labeller, numbered_batches
 from paring.train.loop import Progress
 from paring.train.schedule import Deadline, Schedule
 from paring.train.teacher import Loss

@@ -10,19 +10,19 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from paring.export.builder import Builder
-from paring.export.kernels import emit
-from paring.export.onnx_file import save
-from paring.graph.experts import Neurons
-from paring.graph.integers import IntegerProduct
-from paring.graph.layers import Linear
-from paring.graph.network import Network
-from paring.graph.rounding import Range
-from paring.graph.stack import Heads, Stack, Sublayer
+from paring.backends.onnx.builder import Builder
+from paring.backends.onnx.exporter import save
+from paring.backends.onnx.kernels import emit
+from paring.ir.experts import Neurons
+from paring.ir.layers import Linear
+from paring.ir.network import Network
+from paring.ir.quantized import IntegerProduct
+from paring.ir.quantizers import Range
+from paring.ir.stack import Heads, Stack, Sublayer
 from paring.passes.prices import Price, unit_step
-from paring.runtime.precision import Precision
-from paring.runtime.session import Feed, Session
-from paring.runtime.timing import time_in_turns
+from paring.serve.precision import Precision
+from paring.serve.session import Feed, Session
+from paring.serve.timing import time_in_turns
 from paring.train.schedule import Schedule
 
 _COPIES = 4  # of the timed sublayer in one graph, so that it stands out from the cost of a call

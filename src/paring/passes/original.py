@@ -12,20 +12,20 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from paring.backends.onnx.cascade import write_cascade, write_stage
+from paring.backends.onnx.exporter import Exporter, convert, save
 from paring.data.rows import Rows
 from paring.errors import InputError
-from paring.export.cascade import write_cascade, write_stage
-from paring.export.onnx_file import Exporter, convert, save
-from paring.graph.calling import call, tensors_in
-from paring.graph.capture import capture, explained
-from paring.graph.network import Network
-from paring.runtime.encoders import Encoder
-from paring.runtime.encoding import TextEncoder
-from paring.runtime.manifest import MODEL_FILE
-from paring.runtime.prompts import PromptEncoder
-from paring.source.examples import made_up_batch
-from paring.source.parity import check_parity
-from paring.source.source import Source
+from paring.ir.capture.calling import call, tensors_in
+from paring.ir.capture.program import capture, explained
+from paring.ir.network import Network
+from paring.serve.encoders import Encoder
+from paring.serve.encoding import TextEncoder
+from paring.serve.manifest import MODEL_FILE
+from paring.serve.prompts import PromptEncoder
+from paring.sources.examples import made_up_batch
+from paring.sources.parity import check_parity
+from paring.sources.source import Source
 from paring.tasks import Answers, Generation, Scoring, Sequences, Tensors, Tokens, task_named
 from paring.tasks.outputs import Outputs
 from paring.tasks.task import Task

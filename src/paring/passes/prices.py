@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paring.graph.channels import Bundle
-from paring.graph.network import Network
-from paring.graph.stack import Sublayer
+from paring.ir.channels import Bundle
+from paring.ir.network import Network
+from paring.ir.stack import Sublayer
 
 Part = Sublayer | Bundle
 _KERNEL_WIDTH = 16

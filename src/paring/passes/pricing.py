@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from paring.graph.channels import Bundle, length
-from paring.graph.counting import count_weights
-from paring.graph.layers import Convolution, Product
-from paring.graph.markers import marking
-from paring.graph.network import Network
-from paring.graph.stack import Flow, Sublayer
-from paring.hardware.profile import profiled_sizes, time_kernels
-from paring.hardware.table import LatencyTable, Timing, Work
+from paring.backends.latency_table import LatencyTable, Timing, Work
+from paring.backends.onnx.profile import profiled_sizes, time_kernels
+from paring.ir.channels import Bundle, length
+from paring.ir.counting import count_weights
+from paring.ir.layers import Convolution, Product
+from paring.ir.network import Network
+from paring.ir.recording import marking
+from paring.ir.stack import Flow, Sublayer
 from paring.passes.job import Job, typical_feed
 from paring.passes.latency import PriceList
 from paring.passes.prices import Part, Price, unit_step

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from paring.graph.capture import Batch
-from paring.graph.network import Network
+from paring.ir.capture.program import Batch
+from paring.ir.network import Network
 from paring.passes import describe
 from paring.passes.budgets import Budgets
 from paring.passes.candidate import Candidate
@@ -19,12 +19,12 @@ from paring.passes.job import Job, sample_batches
 from paring.passes.original import Original
 from paring.passes.pricing import Latency
 from paring.passes.validation import Validation
-from paring.runtime.manifest import MODEL_FILE
-from paring.runtime.recipe import Recipe
-from paring.runtime.session import Session
-from paring.runtime.timing import time_serving
+from paring.serve.manifest import MODEL_FILE
+from paring.serve.recipe import Recipe
+from paring.serve.session import Session
+from paring.serve.timing import time_serving
+from paring.train.checkpoint import Journal
 from paring.train.devices import mixed_precision
-from paring.train.journal import Journal
 from paring.train.loop import Progress
 from paring.train.schedule import Deadline, Schedule
 

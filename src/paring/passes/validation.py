@@ -7,10 +7,10 @@ import torch
 
 from paring.data.rows import Rows, text_rows
 from paring.evaluation.verdict import Judge
-from paring.graph.network import Network
+from paring.ir.network import Network
 from paring.passes.job import Job
-from paring.runtime.encoders import Encoder, Runner, run_within
-from paring.runtime.session import Feed
+from paring.serve.encoders import Encoder, Runner, run_within
+from paring.serve.session import Feed
 from paring.tasks.task import Array, all_finite
 from paring.train.augment import remix
 from paring.train.devices import run_network, to_batch

@@ -13,10 +13,10 @@ from paring.passes.job import Job
 from paring.passes.validation import run_scheduled
 from paring.pipeline.disagreements import disagreements
 from paring.report.measurements import Disagreement, Measured, Quality, StageUse
-from paring.runtime.encoders import Runner, run_rows
-from paring.runtime.recipe import LOSSLESS
-from paring.runtime.session import Session, file_megabytes
-from paring.runtime.timing import THROUGHPUT_BATCH, Speed, reported_sizes, time_serving, with_own_cache
+from paring.serve.encoders import Runner, run_rows
+from paring.serve.recipe import LOSSLESS
+from paring.serve.session import Session, file_megabytes
+from paring.serve.timing import THROUGHPUT_BATCH, Speed, reported_sizes, time_serving, with_own_cache
 from paring.tasks import Generation
 from paring.tasks.task import Array
 from paring.train.schedule import Schedule

@@ -4,21 +4,21 @@ import math
 from dataclasses import dataclass
 
 from paring.cascade.passes import Cascades
-from paring.distillation.to_the_floor import NO_TIME, Pruning
-from paring.graph.blocks import split_into_blocks
-from paring.graph.layers import Convolution
+from paring.ir.blocks import split_into_blocks
+from paring.ir.layers import Convolution
 from paring.options import CompressOptions
 from paring.passes.candidate import Candidate
 from paring.passes.labelling import Labelling
 from paring.passes.run import Pass, Run
 from paring.pipeline.formats import WIDE_GROUPS, choose_format, widest_format
 from paring.pipeline.plan import Plan
+from paring.pruning.to_the_floor import NO_TIME, Pruning
 from paring.quantization.passes import CONFIG as QUANTIZING
 from paring.quantization.passes import Quantization
 from paring.report.measurements import Report
-from paring.runtime.precision import Precision
-from paring.runtime.recipe import Recipe
-from paring.runtime.session import Session
+from paring.serve.precision import Precision
+from paring.serve.recipe import Recipe
+from paring.serve.session import Session
 from paring.train.schedule import Deadline
 
 

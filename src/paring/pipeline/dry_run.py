@@ -1,6 +1,6 @@
 """What `compress` would do, and what that needs."""
 
-from paring.graph.experts import Experts
+from paring.ir.experts import Experts
 from paring.options import CompressOptions
 from paring.passes.original import captured
 from paring.pipeline.formats import widest_format
@@ -9,7 +9,7 @@ from paring.pipeline.recipes import recipe_to_repeat
 from paring.pipeline.request import Request
 from paring.pipeline.run import read_job
 from paring.report.measurements import Forecast
-from paring.runtime.recipe import Recipe
+from paring.serve.recipe import Recipe
 from paring.train.devices import working
 
 

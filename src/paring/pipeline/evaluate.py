@@ -15,20 +15,20 @@ from paring.evaluation.preflight import make_judge, require_class_order
 from paring.evaluation.verdict import with_labels
 from paring.options import Options
 from paring.report.measurements import Evaluation, Measured, describe_machine
-from paring.runtime.encoders import run_rows
-from paring.runtime.encoding import ArrayEncoder
-from paring.runtime.images import ImageEncoder
-from paring.runtime.manifest import MODEL_FILE
-from paring.runtime.predictor import Predictor, load
-from paring.runtime.prompts import PromptEncoder, in_pieces
-from paring.runtime.sequences import SequenceEncoder, with_answers
-from paring.runtime.session import Session, file_megabytes
-from paring.runtime.tables import TableEncoder
-from paring.runtime.timing import reported_sizes, time_serving
+from paring.serve.encoders import run_rows
+from paring.serve.encoding import ArrayEncoder
+from paring.serve.images import ImageEncoder
+from paring.serve.manifest import MODEL_FILE
+from paring.serve.predictor import Predictor, load
+from paring.serve.prompts import PromptEncoder, in_pieces
+from paring.serve.sequences import SequenceEncoder, with_answers
+from paring.serve.session import Session, file_megabytes
+from paring.serve.tables import TableEncoder
+from paring.serve.timing import reported_sizes, time_serving
 from paring.tasks import Generation
 
 if TYPE_CHECKING:
-    from paring.source.opening import Model
+    from paring.sources.opening import Model
 
 _TIMING_SECONDS, _ANSWERING_SECONDS = 2.0, 60.0
 _MOST_PASSAGES = 100  # each holds hundreds of predictions
@@ -123,7 +123,7 @@ def _export(
     model: "Model", revision: str | None, subfolder: str | None, predictor: Predictor, rows: Rows, scratch: Path
 ) -> Path:
     from paring.passes.original import choose_task, export_original
-    from paring.source.opening import open_source
+    from paring.sources.opening import open_source
 
     source = open_source(model, predictor.task.name, revision=revision, subfolder=subfolder)
     if choose_task(source, predictor.task.name, predictor.encoder, rows) != predictor.task:

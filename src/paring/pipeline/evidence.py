@@ -4,9 +4,9 @@ import numpy as np
 
 from paring.data.rows import Rows
 from paring.passes.job import Job
-from paring.runtime.encoding import TextEncoder
-from paring.runtime.prompts import PromptEncoder
-from paring.runtime.sequences import SequenceEncoder
+from paring.serve.encoding import TextEncoder
+from paring.serve.prompts import PromptEncoder
+from paring.serve.sequences import SequenceEncoder
 
 _MOST_COUNTED_TRAINING_ROWS = 1000
 

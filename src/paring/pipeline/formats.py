@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from paring.graph.blocks import split_into_blocks
-from paring.graph.capture import Batch
-from paring.graph.network import Network
+from paring.ir.blocks import split_into_blocks
+from paring.ir.capture.program import Batch
+from paring.ir.network import Network
 from paring.options import CompressOptions
 from paring.passes.candidate import Candidate
 from paring.passes.run import Run
 from paring.passes.validation import Validation
+from paring.quantization.bit_widths import Widths, as_asked, weight_bytes
 from paring.quantization.stages import rounded
-from paring.quantization.widths import Widths, as_asked, weight_bytes
-from paring.runtime.precision import Precision
-from paring.runtime.recipe import INT8
-from paring.runtime.session import file_megabytes
+from paring.serve.precision import Precision
+from paring.serve.recipe import INT8
+from paring.serve.session import file_megabytes
 
 WIDE_GROUPS, NARROW_GROUPS = Precision(8, 8, 64), Precision(4, 8, 64)
 BITS_FOR_A_SIZE = (6, 4, 3, 2)  # they save only disk

@@ -1,15 +1,15 @@
 """Each command as a plan."""
 
-from paring.distillation.as_asked import Distiller
-from paring.experts.as_asked import Splitter
+from paring.moe.as_asked import Splitter
 from paring.options import CompressOptions, DistillOptions, ExpertOptions, QuantizeOptions
 from paring.passes.job import Job
 from paring.passes.run import Pass, Run
 from paring.pipeline.compress import Compression
 from paring.pipeline.plan import Plan
+from paring.pruning.as_asked import Distiller
 from paring.quantization.as_asked import AsAsked
 from paring.report.measurements import Report
-from paring.runtime.recipe import Recipe
+from paring.serve.recipe import Recipe
 
 
 def plan_for(run: Run, student: Job | None, recipe: Recipe | None) -> Plan:

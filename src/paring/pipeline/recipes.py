@@ -5,8 +5,8 @@ from pathlib import Path
 
 from paring.errors import InputError
 from paring.options import CompressOptions, Options
-from paring.runtime.manifest import MANIFEST_FILE, read_manifest
-from paring.runtime.recipe import Recipe
+from paring.serve.manifest import MANIFEST_FILE, read_manifest
+from paring.serve.recipe import Recipe
 from paring.train.schedule import Schedule
 
 

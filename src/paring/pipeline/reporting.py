@@ -1,6 +1,6 @@
 """The report on a run."""
 
-from paring.graph.network import Network
+from paring.ir.network import Network
 from paring.passes import describe
 from paring.passes.candidate import Candidate
 from paring.passes.run import Run

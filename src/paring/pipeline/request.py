@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from paring.options import Options
-from paring.source.opening import Model
-from paring.train.journal import Journal
+from paring.sources.opening import Model
+from paring.train.checkpoint import Journal
 from paring.train.loop import Progress
 
 _Options = TypeVar("_Options", bound=Options, covariant=True)

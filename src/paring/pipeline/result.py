@@ -10,21 +10,21 @@ from typing import TypeVar
 
 import safetensors.torch
 
-from paring.graph.network import for_the_user
+from paring.ir.network import for_the_user
 from paring.options import Options
 from paring.passes.candidate import Candidate
 from paring.passes.job import Job
 from paring.pipeline.request import Request
 from paring.report.measurements import Disagreement, Report
 from paring.report.page import render_disagreements, render_page
-from paring.runtime.folder import claimed, publish, source_folders
-from paring.runtime.manifest import WEIGHTS_FILE, Manifest
-from paring.runtime.recipe import Recipe
-from paring.runtime.run_folder import DISAGREEMENTS_FILE, run_folder_of, write_private
-from paring.source.cascade import take_cascade_apart
-from paring.source.edits import take_apart
+from paring.serve.folder import claimed, publish, source_folders
+from paring.serve.manifest import WEIGHTS_FILE, Manifest
+from paring.serve.recipe import Recipe
+from paring.serve.run_folder import DISAGREEMENTS_FILE, run_folder_of, write_private
+from paring.sources.cascade import take_cascade_apart
+from paring.sources.edits import take_apart
+from paring.train.data_parallel import joined
 from paring.train.devices import choose_device, limited_to
-from paring.train.team import joined
 
 _Options = TypeVar("_Options", bound=Options)
 

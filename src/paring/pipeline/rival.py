@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from paring.export.stock_int8 import write_stock_int8
-from paring.graph.layers import Convolution
-from paring.graph.network import Network
+from paring.backends.onnx.stock_int8 import write_stock_int8
+from paring.ir.layers import Convolution
+from paring.ir.network import Network
 from paring.passes.candidate import Candidate
 from paring.passes.run import Run
-from paring.runtime.session import Session
-from paring.runtime.timing import serving_feeds
+from paring.serve.session import Session
+from paring.serve.timing import serving_feeds
 
 NAME = "ONNX Runtime's int8"
 _CALIBRATION_ROWS = 16

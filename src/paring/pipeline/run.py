@@ -9,9 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from paring.distillation.student import student_job
-from paring.export.cascade import write_cascade, write_stage
-from paring.export.onnx_file import in_one_file
+from paring.backends.onnx.cascade import write_cascade, write_stage
+from paring.backends.onnx.exporter import in_one_file
 from paring.options import DistillOptions, Options
 from paring.passes.candidate import Candidate
 from paring.passes.job import Job, prepare
@@ -28,8 +27,9 @@ from paring.pipeline.request import Request
 from paring.pipeline.result import Result
 from paring.pipeline.rival import stock_int8
 from paring.pipeline.selection import Selector
-from paring.runtime.sequences import SequenceEncoder, with_answers
-from paring.runtime.session import Session
+from paring.pruning.student import student_job
+from paring.serve.sequences import SequenceEncoder, with_answers
+from paring.serve.session import Session
 from paring.train.devices import choose_device, working
 from paring.train.schedule import Deadline, Schedule
 

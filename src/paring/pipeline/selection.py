@@ -8,7 +8,7 @@ from paring.evaluation.sequence import check_in_order
 from paring.passes.candidate import Candidate
 from paring.passes.run import Run
 from paring.pipeline.checking import Checker
-from paring.runtime.recipe import LOSSLESS
+from paring.serve.recipe import LOSSLESS
 
 _FASTER, _SLOWER = 1.05, 0.95  # between them, a difference could be noise
 _SECOND_TIMING = 4.0  # times as long as the first

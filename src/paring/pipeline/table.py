@@ -14,12 +14,12 @@ from paring.data.tables import Table
 from paring.errors import InputError
 from paring.options import Options
 from paring.report.tables import TableReport
-from paring.table.problem import Problem, Reading, read_problem
-from paring.table.settings import Settings
-from paring.table.targets import read_targets
+from paring.tabular.problem import Problem, Reading, read_problem
+from paring.tabular.settings import Settings
+from paring.tabular.targets import read_targets
 
 if TYPE_CHECKING:
-    from paring.table.fitting import Fitted
+    from paring.tabular.fitting import Fitted
 
 Progress = Callable[[str], None]
 
@@ -69,7 +69,7 @@ def fit_file(
     targets = read_targets(table, target, task)
     first = next(table.chunks())
     if encoder_folder:
-        from paring.table.folder import read_encoder
+        from paring.tabular.folder import read_encoder
 
         if encoder_folder.resolve() == request.output.resolve():
             raise InputError(f"The output would replace the encoder in {encoder_folder}. Name another folder.")
@@ -87,8 +87,8 @@ def fit_file(
 def _finish(
     request: Request, problem: Problem, encoder: "Fitted | None", trials: int | None, progress: Progress
 ) -> TableReport:
-    from paring.table.fitting import fit
-    from paring.table.folder import write_folder
+    from paring.tabular.fitting import fit
+    from paring.tabular.folder import write_folder
     from paring.train.devices import working
 
     with working(request.threads), threadpool_limits(request.threads):
@@ -105,7 +105,7 @@ def _tune(
     problem: Problem, settings: Settings, encoder: "Fitted | None", trials: int, seed: int, progress: Progress
 ) -> tuple[Settings, str]:
     """The settings under which the network alone has the least cross-validated loss, and a note on the search."""
-    from paring.table.fitting import network_loss
+    from paring.tabular.fitting import network_loss
     from paring.tuning.api import tune
 
     def objective(trial: Any) -> float:

@@ -6,21 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from paring.errors import InputError
-from paring.graph.blocks import split_into_blocks
-from paring.graph.network import Network
+from paring.ir.blocks import split_into_blocks
+from paring.ir.network import Network
 from paring.options import EFFORTS, QuantizeOptions, seconds_of
 from paring.passes import describe
 from paring.passes.candidate import Candidate
 from paring.passes.labels import fine_tuned
 from paring.passes.run import Run
+from paring.quantization.bit_widths import Sensitivity, as_asked, weight_bytes
 from paring.quantization.quantizer import CALIBRATING_SHARE, CALIBRATING_SHARE_ALONE, Quantizer
 from paring.quantization.reference import run_in_integers
-from paring.quantization.widths import Sensitivity, as_asked, weight_bytes
-from paring.runtime.precision import Precision
-from paring.runtime.session import Session, file_megabytes
+from paring.serve.precision import Precision
+from paring.serve.session import Session, file_megabytes
 from paring.train.devices import to_batch
+from paring.train.layerwise import Pair
 from paring.train.schedule import Deadline
-from paring.train.walk import Pair
 
 _USUAL_GROUP = 64
 _SENSITIVITY_SHARE = 0.1  # of the time

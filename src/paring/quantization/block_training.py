@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paring.graph.blocks import Block
-from paring.graph.integers import IntegerProduct
+from paring.ir.blocks import Block
+from paring.ir.quantized import IntegerProduct
 from paring.quantization.influence import Influence
-from paring.quantization.rates import Rates
+from paring.quantization.learning_rates import Rates
 from paring.tasks.task import Task
 from paring.train.devices import mixed_precision
+from paring.train.layerwise import Pair, Sample
 from paring.train.loop import Progress
 from paring.train.retrain import retrain
 from paring.train.schedule import Steps
-from paring.train.walk import Pair, Sample
 
 _PRODUCT_WEIGHT = 0.1  # of the products' own errors, beside that of the block's output
 _RATES = Rates(codes=0.03, scales=2e-3, ranges=3e-3)

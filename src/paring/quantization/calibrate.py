@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
-from paring.graph.capture import Batch
-from paring.graph.feed_forward import feed_forward_layers
-from paring.graph.integers import IntegerProduct, IntegerSum
-from paring.graph.layers import Convolution, Linear, Product, Sum, by_input, times_inputs
-from paring.graph.markers import marking
-from paring.graph.network import Network
-from paring.graph.rounding import Range, token_gains
-from paring.graph.trace import operator
+from paring.ir.capture.program import Batch
+from paring.ir.feed_forward import feed_forward_layers
+from paring.ir.layers import Convolution, Linear, Product, Sum, by_input, times_inputs
+from paring.ir.network import Network
+from paring.ir.quantized import IntegerProduct, IntegerSum
+from paring.ir.quantizers import Range, token_gains
+from paring.ir.recording import marking
+from paring.ir.trace import operator
 from paring.quantization.weights import spanning
-from paring.runtime.precision import Precision
+from paring.serve.precision import Precision
 
 _SAMPLES = 1536  # of each tensor
 # A spread or a gain for each token takes more passes over the activations, so the error must be large without.

@@ -9,15 +9,15 @@ from functools import partial
 
 import torch
 
-from paring.graph.blocks import Block
-from paring.graph.integers import IntegerProduct
-from paring.graph.layers import Product, times_inputs
-from paring.graph.markers import input_of
+from paring.ir.blocks import Block
+from paring.ir.layers import Product, times_inputs
+from paring.ir.quantized import IntegerProduct
+from paring.ir.recording import input_of
 from paring.quantization.calibrate import least_scale, with_spread
 from paring.quantization.weights import compensated, least_error
 from paring.train.devices import mixed_precision
-from paring.train.regression import Moments, inverse_factor
-from paring.train.walk import Pair, Sample
+from paring.train.layerwise import Pair, Sample
+from paring.train.least_squares import Moments, inverse_factor
 
 _PLACES_FOR_EACH_INPUT = 32  # a feature map has far more places than a fit needs
 

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from paring.graph.blocks import Block, Stream, stream_values
-from paring.graph.capture import Batch
-from paring.graph.layers import Convolution
-from paring.graph.network import Network
-from paring.graph.stack import Flow
+from paring.ir.blocks import Block, Stream, stream_values
+from paring.ir.capture.program import Batch
+from paring.ir.layers import Convolution
+from paring.ir.network import Network
+from paring.ir.stack import Flow
 from paring.tasks.task import Task
 from paring.train.devices import mixed_precision
-from paring.train.walk import token_energy, without_padding
+from paring.train.layerwise import token_energy, without_padding
 
 # The share of the weight that all directions get alike, since a small sample can't show all that matters.
 _EVEN_SHARE = 0.3

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from paring.graph.blocks import split_into_blocks
-from paring.graph.network import Network
+from paring.ir.blocks import split_into_blocks
+from paring.ir.network import Network
 from paring.passes.candidate import Candidate
 from paring.passes.run import Run
+from paring.quantization.bit_widths import Widths, as_asked
 from paring.quantization.quantizer import Quantizer
-from paring.quantization.widths import Widths, as_asked
-from paring.runtime.precision import Precision
-from paring.runtime.recipe import Recipe
-from paring.train.journal import Journal
+from paring.serve.precision import Precision
+from paring.serve.recipe import Recipe
+from paring.train.checkpoint import Journal
 from paring.train.schedule import Deadline
 
 

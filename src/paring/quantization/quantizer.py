@@ -5,16 +5,16 @@ from itertools import chain, count, islice
 
 import numpy as np
 
-from paring.graph.blocks import split_into_blocks
-from paring.graph.counting import count_weights
-from paring.graph.network import Network
+from paring.ir.blocks import split_into_blocks
+from paring.ir.counting import count_weights
+from paring.ir.network import Network
 from paring.options import EFFORTS, QuantizeOptions
 from paring.passes.job import token_counts
 from paring.passes.run import Run
+from paring.quantization.bit_widths import Widths
 from paring.quantization.stages import CALIBRATING_PASSES, Stages, rounded
-from paring.quantization.widths import Widths
-from paring.train.journal import Journal
-from paring.train.lessons import BATCH_TOKENS, is_augmented, new_batches
+from paring.train.checkpoint import Journal
+from paring.train.loader import BATCH_TOKENS, is_augmented, new_batches
 from paring.train.schedule import Deadline
 
 _MOST_HELD_OUT_BATCHES = 16

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from paring.graph.capture import Batch
-from paring.graph.integers import IntegerProduct
-from paring.graph.layers import Window
-from paring.graph.network import Network
-from paring.graph.rounding import group_steps, token_gains
+from paring.ir.capture.program import Batch
+from paring.ir.layers import Window
+from paring.ir.network import Network
+from paring.ir.quantized import IntegerProduct
+from paring.ir.quantizers import group_steps, token_gains
 
 
 @torch.no_grad()

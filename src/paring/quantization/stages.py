@@ -9,25 +9,25 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from paring.graph.blocks import Block, run_blocks, stream_values
-from paring.graph.capture import Batch
-from paring.graph.integers import IntegerProduct, TiedTable
-from paring.graph.layers import Table
-from paring.graph.network import Network
+from paring.ir.blocks import Block, run_blocks, stream_values
+from paring.ir.capture.program import Batch
+from paring.ir.layers import Table
+from paring.ir.network import Network
+from paring.ir.quantized import IntegerProduct, TiedTable
+from paring.quantization.bit_widths import Widths
 from paring.quantization.block_training import BlockTraining
 from paring.quantization.calibrate import calibrate_network, share_ranges
 from paring.quantization.compensate import compensate
+from paring.quantization.embeddings import integer_table
 from paring.quantization.influence import measure_influence
-from paring.quantization.rates import Rates
-from paring.quantization.tables import integer_table
-from paring.quantization.widths import Widths
+from paring.quantization.learning_rates import Rates
 from paring.tasks.task import Task
+from paring.train.checkpoint import Journal
 from paring.train.devices import mixed_precision
-from paring.train.journal import Journal
+from paring.train.layerwise import Costs, Pair, Sample
 from paring.train.loop import Progress
 from paring.train.retrain import retrain
 from paring.train.schedule import Deadline, Schedule
-from paring.train.walk import Costs, Pair, Sample
 
 _SAMPLE_BYTES = 2_000_000_000  # the most that the samples take, with what enters the next block
 _MOST_CALIBRATING_BATCHES = 128

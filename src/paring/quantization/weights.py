@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from paring.graph.integers import stored_scale, weight_of
-from paring.graph.rounding import in_groups
-from paring.runtime.precision import Precision
+from paring.ir.quantized import stored_scale, weight_of
+from paring.ir.quantizers import in_groups
+from paring.serve.precision import Precision
 
 _COLUMNS_AT_ONCE = 32
 _OUTPUTS_AT_ONCE = 4096

@@ -8,9 +8,9 @@ import onnxruntime
 
 from paring.options import Command
 from paring.resources import core_limit
-from paring.runtime.recipe import Recipe
-from paring.runtime.routing import Routing
-from paring.runtime.timing import Speed
+from paring.serve.recipe import Recipe
+from paring.serve.routing import Routing
+from paring.serve.timing import Speed
 
 # "inconclusive": the estimate is within the floor, but the rows can't show that the true loss is.
 Verdict = Literal["proven", "likely", "inconclusive", "missed"]

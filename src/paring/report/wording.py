@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from paring.runtime.timing import CACHED_TOKENS
+from paring.serve.timing import CACHED_TOKENS
 
 if TYPE_CHECKING:
     from paring.report.measurements import Forecast, Measured, Quality, Report

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from paring.data.rows import Rows, text_rows
-from paring.graph.network import Network
-from paring.runtime.encoding import TextEncoder
+from paring.ir.network import Network
+from paring.serve.encoding import TextEncoder
 from paring.train.devices import mixed_precision
 
 _SIMILAR_TOKENS = 24

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from paring.graph.capture import Batch
+from paring.ir.capture.program import Batch
 
 MEMORY_BYTES = 300_000_000
 DISK_BYTES = 4_000_000_000

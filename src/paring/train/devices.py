@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from paring.errors import InputError, first_line
-from paring.graph.capture import Batch
-from paring.graph.network import Network
+from paring.ir.capture.program import Batch
+from paring.ir.network import Network
 from paring.resources import core_limit
-from paring.runtime.session import Feed
+from paring.serve.session import Feed
 from paring.tasks.task import model_inputs
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for these settings

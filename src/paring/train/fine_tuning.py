@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paring.graph.capture import Batch
-from paring.graph.network import Network
+from paring.ir.capture.program import Batch
+from paring.ir.network import Network
 from paring.train.devices import mixed_precision
 from paring.train.loop import Progress
 from paring.train.retrain import retrain

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from paring.graph.capture import Batch
-from paring.graph.layers import Convolution, Readout, Sum
-from paring.graph.network import Network
-from paring.graph.stack import Flow, Sublayer
+from paring.ir.capture.program import Batch
+from paring.ir.layers import Convolution, Readout, Sum
+from paring.ir.network import Network
+from paring.ir.stack import Flow, Sublayer
 from paring.train.devices import mixed_precision
 
 _HINTED_PLACES = 3

@@ -6,9 +6,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from paring.train.data_parallel import Team
 from paring.train.devices import mixed_precision
 from paring.train.schedule import Steps
-from paring.train.team import Team
 
 Progress = Callable[[str], None]
 AfterStep = Callable[[Mapping[Tensor, Mapping[str, Tensor]]], None]  # it gets Adam's state for each parameter

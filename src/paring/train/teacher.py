@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from paring.graph.capture import Batch
-from paring.graph.layers import Product, Readout
-from paring.graph.network import Network
+from paring.ir.capture.program import Batch
+from paring.ir.layers import Product, Readout
+from paring.ir.network import Network
 from paring.tasks.task import Task
 from paring.train.cache import Lesson
 from paring.train.devices import has_fast_bfloat16, mixed_precision

@@ -18,8 +18,8 @@ import numpy as np
 from paring.errors import InputError
 from paring.tuning.goal import NoScoreError
 from paring.tuning.metric_lines import read_metrics
+from paring.tuning.parent_watch import tethered
 from paring.tuning.space_file import Parameter, suggest
-from paring.tuning.tether import tethered
 from paring.tuning.trial import Trial
 
 _PLACE = re.compile(r"\{([^{}]+)\}")

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import cloudpickle
 
 from paring.errors import InputError, first_line
-from paring.tuning.tether import tethered
+from paring.tuning.parent_watch import tethered
 from paring.tuning.trial import Objective, Runner
 
 _START = "import sys; from paring.tuning.workers import serve; serve(int(sys.argv[1]))"

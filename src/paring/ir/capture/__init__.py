@@ -1,0 +1,1 @@
+"""Finding a model's structure by data flow, and checking each find with numbers."""

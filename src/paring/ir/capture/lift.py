@@ -1,0 +1,128 @@
+"""Replacing the understood stretches of a captured graph by Paring's modules."""
+
+import copy
+from collections.abc import Collection
+
+from torch import Tensor, fx, nn
+
+from paring.ir.capture.coupling import find_coupling
+from paring.ir.capture.single_layers import lift_convolutions, lift_products, lift_tables, replace
+from paring.ir.capture.sublayers import Found, find_sublayers, is_norm, read_norm, weight_origins
+from paring.ir.decoding import lift_decoding
+from paring.ir.embeddings import Embeddings
+from paring.ir.layers import Table
+from paring.ir.network import Network
+from paring.ir.stack import Stack
+from paring.ir.trace import Trace, argument, data_users, operator
+from paring.serve.prompts import cache_inputs
+
+
+def lift(flat: fx.GraphModule, example: dict[str, Tensor], only: Collection[str] | None = None) -> Network:
+    """A network with products, tables and runs of sublayers as modules. `only` limits those by name."""
+    body = fx.GraphModule(flat, copy.deepcopy(flat.graph))
+    trace = Trace(body, example.values())
+    decodes = bool(cache_inputs(example))
+    found, refused = ([], []) if decodes else find_sublayers(body.graph, trace)
+    found = [item for item in found if only is None or item.sublayer.name in only]
+    reasons = {weight_origins(node)[0].meta["name"]: why for node, why in refused}
+    for chain in reversed(_chains(found)):
+        _lift_stack(body, chain)
+    _drop_unused(body.graph)
+    for lift_parts in (*[lift_decoding] * decodes, lift_convolutions, lift_tables, lift_products):
+        lift_parts(body, trace)
+        _drop_unused(body.graph)
+    for node in list(filter(is_norm, body.graph.nodes)):
+        _lift_embeddings(body, trace, node)
+    _drop_unused(body.graph)
+    left = {
+        node.meta["name"]
+        for node in body.graph.nodes
+        if node.op == "get_attr" and isinstance(value := trace[node], Tensor)
+        if value.is_floating_point() and value.ndim > 1
+    }
+    # A new module takes over only what the graph still reads.
+    network = Network(fx.GraphModule(body, body.graph), example, [])
+    network.coupling, network.body.meta["channels"] = find_coupling(network.body, list(example.values()))
+    cut = {
+        node.meta["name"]
+        for node in network.body.graph.find_nodes(op="call_module")
+        if network.coupling.free.keys() & dict(network.coupling.readers.get(node.target, ()))
+    }
+    network.untouched += [f"{name} is not pruned: {why}." for name, why in reasons.items() if name not in cut]
+    if decodes and not any(network.coupling.free.keys() & dict(it) for it in network.coupling.attentions.values()):
+        network.untouched.append("Attention is not pruned: no heads of queries share their keys and values.")
+    network.untouched += [
+        f"{name} stays in float: it is not in a plain product, convolution or lookup." for name in sorted(left)
+    ]
+    return network
+
+
+def _drop_unused(graph: fx.Graph) -> None:
+    # torch would keep unused attention, which it takes to be random.
+    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+
+
+def _chains(found: list[Found]) -> list[list[Found]]:
+    """Runs in which each sublayer feeds only the next, under one mask."""
+    chains: list[list[Found]] = []
+    for item in found:
+        if chains and _continues(chains[-1], item):
+            chains[-1].append(item)
+        else:
+            chains.append([item])
+    return chains
+
+
+def _continues(chain: list[Found], item: Found) -> bool:
+    masks = {link.mask for link in [*chain, item] if link.sublayer.attends}
+    return chain[-1].end is item.start and set(data_users(item.start)) <= item.nodes and len(masks) <= 1
+
+
+def _lift_stack(body: fx.GraphModule, chain: list[Found]) -> None:
+    mask = next((link.mask for link in chain if link.mask), None)
+    stack = Stack(
+        [link.sublayer for link in chain],
+        first_only=_reads_first_token_only(chain[-1].end),
+        mask_marks_padding=bool(mask and mask.marks_padding),
+    )
+    inputs = (chain[0].start, mask.node) if mask else (chain[0].start,)
+    replace(body, chain[-1].end, f"stack_{chain[0].sublayer.name}", stack, inputs)
+
+
+def _reads_first_token_only(node: fx.Node) -> bool:
+    """Whether all that follows this (rows, length, width) value ends up taking `[:, 0]` of it."""
+
+    def narrows(user: fx.Node) -> bool:
+        name = operator(user)
+        if name == "select":
+            return (argument(user, "dim"), argument(user, "index")) == (1, 0)
+        tokenwise = name in ("layer_norm", "linear") or (name == "slice" and argument(user, "dim") != 1)
+        return tokenwise and _reads_first_token_only(user)
+
+    return all(map(narrows, node.users))
+
+
+def _lift_embeddings(body: fx.GraphModule, trace: Trace, norm: fx.Node) -> None:
+    """Lift a norm of summed lookups, if only a stack reads it."""
+
+    def part(node: fx.Node) -> nn.Module | None:
+        return body.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+    def terms(node: fx.Node) -> list[fx.Node]:
+        adds = operator(node) == "add" and len(node.all_input_nodes) == 2 and argument(node, "alpha") == 1
+        return [term for it in node.all_input_nodes for term in terms(it)] if adds and len(node.users) == 1 else [node]
+
+    lookups = terms(argument(norm, "input"))
+    calls = [node.target for node in body.graph.find_nodes(op="call_module")]
+    tables = [
+        table
+        for node in lookups
+        if isinstance(table := part(node), Table)
+        and table.weight.shape[1] == trace[norm].shape[-1]
+        and len(node.users) == calls.count(node.target) == 1
+    ]
+    readers = [part(user) for user in norm.users]
+    layer_norm = read_norm(trace, norm)
+    if layer_norm and len(tables) == len(lookups) and len(readers) == 1 and isinstance(readers[0], Stack):
+        ids = tuple(node.all_input_nodes[0] for node in lookups)
+        replace(body, norm, f"embeddings_{lookups[0].target}", Embeddings(tables, layer_norm), ids)

@@ -1,0 +1,120 @@
+"""Channels that can only go together, and taking them out of a network's products, constants and literal sizes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+
+import torch
+from torch import Tensor, fx, nn
+
+from paring.ir.layers import Convolution, Linear, Product
+
+# What lies along an axis: each bundle by name, with the places that one of its channels takes there.
+Layout = tuple[tuple[str, Fraction], ...]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Channels that are written, summed and read together. Each of its equal `parts` must keep as many units."""
+
+    name: str
+    units: int
+    size: int = 1  # the channels in a unit
+    parts: int = 1
+
+    def first_channels(self, count: int) -> Tensor:
+        """This many, taken evenly from the start of each part."""
+        return torch.arange(self.units * self.size).view(self.parts, -1)[:, : count // self.parts].flatten()
+
+
+@dataclass(frozen=True)
+class Coupling:
+    """Every place in a graph that holds a bundle's channels, or their number. Keys are names in the graph."""
+
+    free: dict[str, tuple[int, int]] = field(default_factory=dict)  # the size and parts of those that can be cut
+    writers: dict[str, Layout] = field(default_factory=dict)  # products, by their outputs
+    readers: dict[str, Layout] = field(default_factory=dict)  # and by their inputs; depthwise ones only write
+    constants: dict[str, tuple[int, Layout]] = field(default_factory=dict)  # with the axis
+    shapes: dict[str, tuple[int, Layout]] = field(default_factory=dict)  # nodes that spell a size out, and which
+    splits: dict[str, tuple[int, list[Layout]]] = field(default_factory=dict)  # with the axis
+    attentions: dict[str, Layout] = field(default_factory=dict)  # by their heads of queries
+
+    def readers_of(self, name: str) -> list[str]:
+        return [reader for reader, layout in self.readers.items() if name in dict(layout)]
+
+
+def length(layout: Layout, widths: Mapping[str, int]) -> int:
+    return int(sum(widths[name] * scale for name, scale in layout))
+
+
+def places(layout: Layout, widths: Mapping[str, int], kept: Mapping[str, Tensor]) -> Tensor:
+    """Where the `kept` channels lie along the axis. Bundles that aren't named keep all of theirs."""
+    found, start = [], 0
+    for name, scale in layout:
+        channels = kept[name].cpu() if name in kept else torch.arange(widths[name])
+        firsts = channels[:: scale.denominator] // scale.denominator * scale.numerator
+        found.append(start + (firsts[:, None] + torch.arange(scale.numerator)).flatten())
+        start += int(widths[name] * scale)
+    return torch.cat(found)
+
+
+def spread_out(weight: Tensor, groups: int) -> Tensor:
+    """A grouped convolution's weight as that of a plain one: (outputs, all inputs, ...), with zeros between groups."""
+    if groups == 1:
+        return weight
+    blocks = weight.flatten(1).chunk(groups)
+    return torch.block_diag(*blocks).view(len(weight), -1, *weight.shape[2:])
+
+
+def gathered(weight: Tensor, groups: int) -> Tensor:
+    """The inverse of `spread_out`."""
+    return torch.cat([rows.chunk(groups, 1)[group] for group, rows in enumerate(weight.chunk(groups))])
+
+
+def remade(product: Product, weight: Tensor, bias: Tensor, groups: int | None = None) -> Product:
+    """A product of the same kind with other weights."""
+    made: Product = Linear(weight, bias)
+    if isinstance(product, Convolution):
+        made = Convolution(weight, bias, replace(product.form, groups=groups or product.form.groups))
+    return made.requires_grad_(product.weight.requires_grad)
+
+
+@torch.no_grad()
+def keep_channels(body: fx.GraphModule, coupling: Coupling, kept: Mapping[str, Tensor]) -> None:
+    """Leave these bundles with these channels, in rising order. Parts are replaced, and never changed."""
+    before: dict[str, int] = body.meta["channels"]
+    after = body.meta["channels"] = before | {name: len(channels) for name, channels in kept.items()}
+
+    def touched(*layouts: Layout) -> bool:
+        return any(name in kept for layout in layouts for name, _ in layout)
+
+    for name in coupling.writers | coupling.readers:
+        written, read = coupling.writers.get(name, ()), coupling.readers.get(name, ())
+        if not touched(written, read):
+            continue
+        product = getattr(body, name)
+        weight, bias, groups = product.weight, product.bias, product.form.groups
+        if read:
+            weight = spread_out(weight, groups)[:, places(read, before, kept)]
+        if written:
+            rows = places(written, before, kept)
+            weight, bias = weight[rows], bias[rows]
+        weight, groups = (gathered(weight, groups), groups) if read else (weight, len(weight) if groups > 1 else 1)
+        setattr(body, name, remade(product, weight, bias, groups))
+    for name, (axis, layout) in coupling.constants.items():
+        stored = getattr(body, name)
+        setattr(body, name, stored.index_select(axis, places(layout, before, kept).to(stored.device)))
+    for name, layout in coupling.attentions.items():
+        old, heads = getattr(body, name), length(layout, after)
+        new: nn.Module = type(old)(heads, heads * old.sharing // old.heads, old.size, old.scale)
+        setattr(body, name, new)
+    for node in body.graph.nodes:
+        if node.name in coupling.shapes:
+            index, layout = coupling.shapes[node.name]
+            sizes = list(node.args[-1])
+            node.update_arg(len(node.args) - 1, [*sizes[:index], length(layout, after), *sizes[index + 1 :]])
+        elif node.name in coupling.splits:
+            axis, layouts = coupling.splits[node.name]
+            node.target, node.kwargs = torch.ops.aten.split_with_sizes.default, {}
+            node.args = node.args[0], [length(layout, after) for layout in layouts], axis
+    body.recompile()

@@ -1,0 +1,23 @@
+"""Counting a network's parameters."""
+
+from paring.ir.layers import Readout, Table
+from paring.ir.network import Network
+
+
+def count_weights(network: Network, tables: bool) -> int:
+    """The parameters that it is exported with. A head that is an embedding table too counts as that table."""
+    variances = [it.variances for it in network.embeddings().values()]  # one for each entry of a folded table
+    apart = [
+        *variances,
+        *network.find(Readout).values(),
+        *network.find(Table).values(),
+        *map(network.get_submodule, network.ties().values()),
+    ]
+    count = sum(it.numel() for it in set(network.parameters()) - {it for part in apart for it in part.parameters()})
+    count += tables * sum(table.weight.numel() for table in network.find(Table).values())
+    count += tables * sum(share.numel() for shares in variances for share in shares)
+    for stack, embeddings in network.embeddings().items():
+        if stack.entry:  # it will be folded into the tables
+            narrowing = sum(map(len, embeddings.weights())) * (embeddings.width - stack.width - 1)
+            count -= stack.entry.weight.numel() + tables * narrowing
+    return count

@@ -1,0 +1,160 @@
+"""A captured model: the one object that is pruned, quantized, trained and exported."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves
+
+from paring.ir.channels import Bundle, Coupling, keep_channels
+from paring.ir.embeddings import Embeddings
+from paring.ir.layers import Linear, Table
+from paring.ir.quantized import INTEGER_PARTS
+from paring.ir.stack import Stack, Sublayer
+from paring.serve.prompts import cache_inputs
+from paring.tasks.outputs import Outputs
+
+_Part = TypeVar("_Part", bound=nn.Module)
+
+
+class Network(nn.Module):
+    """A graph of ATen operators, in which the parts that Paring understands are modules.
+
+    Only those parts ever change. `untouched` says, a line each, what was left as it is.
+    """
+
+    def __init__(self, body: fx.GraphModule, example: dict[str, Tensor], untouched: list[str]) -> None:
+        super().__init__()
+        self.body = body
+        self.input_names = list(example)
+        self.caches = {name: example[name][0, :, :0].shape for name in cache_inputs(example)}
+        self.untouched = untouched
+        self.outputs: Outputs | None = None
+        self.coupling = Coupling()
+
+    def forward(self, *inputs: Any, **named: Tensor) -> Tensor:
+        """The logits, or several outputs joined. A language model's cache may be left out, and is then empty."""
+        given = self.named(*inputs, **named)
+        first = given[self.input_names[0]]
+        empty = {
+            name: first.new_empty((len(first), *shape), dtype=torch.float32)
+            for name, shape in self.caches.items()
+            if name not in given or not given[name].numel()  # an empty one may be a teacher's, of another shape
+        }
+        outputs = self.body(*map((given | empty).__getitem__, self.input_names))
+        return outputs[0] if isinstance(outputs, tuple) else outputs
+
+    def named(self, *inputs: Any, **named: Tensor) -> dict[str, Tensor]:
+        """The arguments of a call, by the names of its inputs."""
+        if inputs and isinstance(inputs[0], Mapping):
+            inputs = tuple(inputs[0][name.rpartition(".")[2]] for name in self.input_names)
+        return dict(zip(self.input_names, tree_leaves(inputs), strict=False)) | named
+
+    def find(self, kind: type[_Part]) -> dict[str, _Part]:
+        """Every part of this kind, by its path."""
+        return {path: part for path, part in self.named_modules() if isinstance(part, kind)}
+
+    def sublayers(self) -> Iterator[tuple[Sublayer, bool]]:
+        """Each sublayer, and whether its output is for first tokens only."""
+        for stack in self.find(Stack).values():
+            for index, layer in enumerate(stack.sublayers):
+                yield layer, index >= stack.narrows_at
+
+    def drop_readouts(self) -> None:
+        for layer, _ in self.sublayers():
+            layer.readout = None
+
+    @property
+    def channels(self) -> dict[str, int]:
+        """How many each bundle has now."""
+        return self.body.meta.get("channels", {})
+
+    def bundles(self) -> list[Bundle]:
+        """Those that can be cut."""
+        return [Bundle(name, self.channels[name] // it[0], *it) for name, it in self.coupling.free.items()]
+
+    def resize_bundles(self, channels: Mapping[str, int]) -> None:
+        """Leave these bundles with as many channels, whichever they are."""
+        kept = {
+            it.name: it.first_channels(channels[it.name])
+            for it in self.bundles()
+            if channels.get(it.name, it.units * it.size) != it.units * it.size
+        }
+        if kept:
+            keep_channels(self.body, self.coupling, kept)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(isinstance(part, INTEGER_PARTS) for part in self.modules())
+
+    def word_table(self, vocabulary: int) -> Tensor | None:
+        """(vocabulary, width): the float embedding table that has an entry for each token, if there is one."""
+        tables = [table.weight for table in self.find(Table).values() if len(table.weight) >= vocabulary]
+        return min(tables, key=len)[:vocabulary] if tables else None
+
+    def ties(self) -> dict[str, str]:
+        """The float tables that are also a product's weight, and that product."""
+        return {
+            path: other
+            for path, table in self.find(Table).items()
+            for other, product in self.find(Linear).items()
+            if torch.equal(table.weight, product.weight)
+        }
+
+    def embeddings(self) -> dict[Stack, Embeddings]:
+        """The stacks that read embeddings directly, which nothing else reads."""
+        parts = {node: self.body.get_submodule(node.target) for node in self.body.graph.find_nodes(op="call_module")}
+        return {
+            stack: source
+            for node, stack in parts.items()
+            if isinstance(stack, Stack) and isinstance(source := parts.get(node.args[0]), Embeddings)
+        }
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.state_dict().values()), torch.empty(0)).device
+
+    def copy(self, sharing: "Network | None" = None) -> "Network":
+        """A copy with weights of its own, but for those of `sharing`. Buffers never change, so they are shared."""
+        shared = (self.coupling, *self.buffers(), *(sharing.parameters() if sharing else ()))
+        return copy.deepcopy(self, {id(tensor): tensor for tensor in shared})
+
+    def to_float(self) -> "Network":
+        """A copy in which each integer part is the float one with the same values."""
+        network = self.copy()
+        for path, part in network.find(nn.Module).items():
+            if isinstance(part, INTEGER_PARTS):
+                network.set_submodule(path, part.to_float())
+        return network
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "Network":
+        """Follow `to()` and its kin in the graph too, where operators that make tensors name a device."""
+        super()._apply(fn, recurse)
+        device = self.device
+        for node in self.body.graph.nodes:
+            node.args, node.kwargs = fx.node.map_aggregate(
+                (node.args, node.kwargs), lambda value: device if isinstance(value, torch.device) else value
+            )
+        self.body.recompile()
+        return self
+
+
+class Whole(nn.Module):
+    """A network with several outputs, which returns them as the original did."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, *inputs: Any, **named: Tensor) -> Any:
+        assert self.network.outputs
+        found: list[tuple[Tensor, ...]] = []
+        with self.network.body.register_forward_hook(lambda _, __, outputs: found.append(outputs)):
+            self.network(*inputs, **named)
+        return self.network.outputs.held(found[0][1:] if isinstance(found[0], tuple) else found)
+
+
+def for_the_user(network: Network) -> nn.Module:
+    return (Whole(network) if network.outputs and network.outputs.holder != "tensor" else network).eval()

@@ -1,0 +1,116 @@
+"""Least squares for a product whose inputs are taken away, and which of them it can best do without."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from paring.pruning.importance import Moments
+
+# Added to the correlations' diagonal. It keeps dead or duplicate units from breaking the factorisation,
+# and a refit on few tokens from straying far from the trained weights.
+_DAMPING = 0.03
+
+
+class Refit:
+    """For a weight (outputs, inputs). Its inputs come in equal units, one for each of the moments' effects."""
+
+    def __init__(self, weight: Tensor, moments: Moments) -> None:
+        variance = moments.covariance.diagonal()
+        self._spread = variance.clamp(min=float(variance.mean()) * 1e-4 + 1e-12).sqrt()
+        self._correlation = moments.covariance / torch.outer(self._spread, self._spread)
+        damping = _DAMPING + 0.1 * len(variance) / moments.tokens
+        for factor in (1, 4, 16, 1e3):  # low precision can leave nearly equal units a little indefinite
+            self._correlation.diagonal().fill_(1 + damping * factor)
+            self._factor, failed = torch.linalg.cholesky_ex(self._correlation)
+            if not failed:
+                break
+        self._size = len(variance) // len(moments.effect)
+        self._moments = moments
+        self._weight = (weight.detach() * self._spread).T.contiguous()  # (inputs, outputs)
+
+    def without(self, going: Tensor, staying: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight with which the `staying` units best do the work of all, and what to add to the bias."""
+        gone, kept = _columns(going, self._size), _columns(staying, self._size)
+        factor = torch.linalg.cholesky(_part(self._correlation, kept, kept))
+        takeover = torch.cholesky_solve(_part(self._correlation, kept, gone) @ self._weight[gone], factor)
+        weight, mean = (self._weight[kept] + takeover).T / self._spread[kept], self._moments.mean
+        return weight, (mean / self._spread) @ self._weight - weight @ mean[kept]
+
+    def start(self) -> "_Remainder":
+        energy = _energy(self._weight, _blocks(self._correlation, self._size)).clamp(min=1e-20)
+        inverse = torch.cholesky_inverse(self._factor).contiguous()
+        return _Remainder(self._weight, inverse, self._moments.effect / energy, self._size)
+
+
+@dataclass(frozen=True)
+class _Remainder:
+    """The units that are left, refitted, with the inverse of their correlations (optimal brain surgeon)."""
+
+    weight: Tensor
+    inverse: Tensor
+    sensitivity: Tensor  # the harm, for each unit of variance that a unit's loss leaves unexplained
+    size: int
+
+    def alone(self) -> Tensor:
+        """The harm of losing each unit by itself."""
+        return self.sensitivity * _energy(self.weight, torch.linalg.inv(_blocks(self.inverse, self.size)))
+
+    def in_turn(self, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The harm of losing each chosen unit after those before it, and the factors that give it."""
+        gone = _columns(chosen, self.size)
+        factor = torch.linalg.cholesky(_part(self.inverse, gone, gone))
+        moved = torch.linalg.solve_triangular(factor, self.weight[gone], upper=False)
+        return self.sensitivity[chosen] * moved.reshape(len(chosen), -1).square().sum(1), factor, moved
+
+    def without(self, going: Tensor, staying: Tensor) -> tuple[Tensor, "_Remainder"]:
+        harm, factor, moved = self.in_turn(going)
+        gone, kept = _columns(going, self.size), _columns(staying, self.size)
+        across = torch.linalg.solve_triangular(factor, _part(self.inverse, gone, kept), upper=False)
+        weight = self.weight[kept].addmm_(across.T, moved, alpha=-1)
+        inverse = _part(self.inverse, kept, kept).addmm_(across.T, across, alpha=-1)
+        return harm, _Remainder(weight, inverse, self.sensitivity[staying], self.size)
+
+
+def ranking(refits: Sequence[Refit], step: int) -> tuple[Tensor, Tensor]:
+    """The units that all these products read, from the least needed, and the harm of losing each after those before.
+
+    Units go in groups, of a multiple of `step`. After each the rest are refitted, so that of two units that do
+    the same job, one is kept.
+    """
+    remainders = [refit.start() for refit in refits]
+    units = torch.arange(len(remainders[0].sensitivity), device=remainders[0].weight.device)
+    order, harms = [], []
+    while len(units):
+        count = max(1, len(units) // (4 * step)) * step
+        # Each of two twins looks spare when taken alone. In turn, the second doesn't.
+        weak, strong = torch.stack([it.alone() for it in remainders]).sum(0).argsort().tensor_split([2 * count])
+        in_turn = torch.stack([it.in_turn(weak)[0] for it in remainders]).sum(0)
+        going, spared = weak[in_turn.argsort()].tensor_split([count])
+        staying = torch.cat([spared, strong])
+        after = [it.without(going, staying) for it in remainders]
+        order.append(units[going])
+        harms.append(torch.stack([harm for harm, _ in after]).sum(0))
+        remainders, units = [remainder for _, remainder in after], units[staying]
+    return torch.cat(order), torch.cat(harms).clamp(min=0)
+
+
+def _columns(units: Tensor, size: int) -> Tensor:
+    return (units[:, None] * size + torch.arange(size, device=units.device)).flatten()
+
+
+def _blocks(matrix: Tensor, size: int) -> Tensor:
+    """(units, size, size): each unit's own block of a square matrix."""
+    units = len(matrix) // size
+    return matrix.reshape(units, size, units, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+
+
+def _energy(weight: Tensor, blocks: Tensor) -> Tensor:
+    """For each unit, the variance that its weights make from inputs with these covariances."""
+    columns = weight.reshape(len(blocks), blocks.shape[1], -1)
+    return ((blocks @ columns) * columns).sum((1, 2))
+
+
+def _part(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    return matrix[rows].gather(1, columns.expand(len(rows), -1))

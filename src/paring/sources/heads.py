@@ -1,0 +1,67 @@
+"""What kind of model a configuration describes, and what its outputs mean."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+
+from paring.errors import InputError
+from paring.serve.manifest import Kind
+from paring.sources.sentence_files import is_cross_encoder, modules_in
+
+_HEADS: dict[str, Kind] = {
+    "SequenceClassification": "classifier",
+    "TokenClassification": "tagger",
+    "QuestionAnswering": "answerer",
+}
+_TASKS = {"regression": "scoring", "multi_label_classification": "multi-label"}
+
+
+def embeds(folder: Path | None, task: str | None) -> bool:
+    return task == "embedding" or (task is None and bool(modules_in(folder)) and not is_cross_encoder(folder))
+
+
+def kind_of(name: str, architecture: str, is_embedder: bool) -> Kind:
+    if "ForImageClassification" in architecture:
+        return "image-classifier"
+    if is_embedder:
+        return "embedder"
+    if (head := architecture.rpartition("For")[2]) in _HEADS:
+        return _HEADS[head]
+    if architecture.endswith(("ForCausalLM", "LMHeadModel")):
+        return "language-model"
+    if architecture in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.values():
+        return "encoder-decoder"
+    raise InputError(
+        f"{name} is a {architecture}. Paring takes classifiers of texts, tokens or images, scorers, embedders, "
+        "extractive question answerers, and causal or encoder-decoder language models; for the mean of its "
+        "token vectors, give --task embedding."
+    )
+
+
+def number_classes_from_zero(config: Any) -> tuple[str, ...]:
+    """The classes, in the order of the outputs. An `id2label` that counts from 1 is renumbered."""
+    numbers = sorted(config.id2label, key=int)
+    if [int(number) - int(numbers[0]) for number in numbers] != list(range(len(numbers))):
+        raise InputError(f"The model's id2label must number its classes without gaps; got {numbers[:10]}.")
+    classes = tuple(str(config.id2label[number]) for number in numbers)
+    if numbers[0] != 0:
+        name_classes(config, classes)
+    return classes
+
+
+def name_classes(config: Any, classes: tuple[str, ...]) -> None:
+    config.id2label = dict(enumerate(classes))
+    config.label2id = {name: number for number, name in enumerate(classes)}
+
+
+def task_of(config: Any, activation: str | None = None) -> tuple[str, bool]:
+    """A classifier's task, and whether its one output goes through a sigmoid.
+
+    That is as transformers' pipelines have it, unless the model names an `activation` for `CrossEncoder`.
+    """
+    if config.num_labels > 1:
+        return "multi-label" if activation == "Sigmoid" else _TASKS.get(config.problem_type, "classification"), False
+    task = _TASKS.get(config.problem_type, "scoring")
+    sigmoid = activation == "Sigmoid" if activation else config.problem_type != "regression"
+    return task, sigmoid and task == "scoring"
