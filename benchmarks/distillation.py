@@ -14,7 +14,7 @@ from typing import Any
 from unittest.mock import patch
 
 from commands import HERE, run_once
-from tables import DOCS, Table, data_folder, run_cases
+from tables import DOCS, EmbeddingTable, data_folder, run_cases
 
 NER = "dslim/bert-base-NER"
 TIMING_SECONDS = 16
@@ -24,7 +24,7 @@ def _threads(threads: int) -> list[str]:
     return ["--threads", str(threads), "--serve-threads", str(threads)]
 
 
-def _side_by_side(runners: dict[str, Any], predictor: Any, rows: Any, score: Callable[[Any], dict]) -> Table:
+def _side_by_side(runners: dict[str, Any], predictor: Any, rows: Any, score: Callable[[Any], dict]) -> EmbeddingTable:
     from paring.serve.encoders import run_rows
     from paring.serve.timing import time_serving
 
@@ -39,7 +39,7 @@ def _side_by_side(runners: dict[str, Any], predictor: Any, rows: Any, score: Cal
     }
 
 
-def _on_cifar(output: Path, threads: int, rivals: Callable[[Path, list], dict[str, Any]]) -> Table:
+def _on_cifar(output: Path, threads: int, rivals: Callable[[Path, list], dict[str, Any]]) -> EmbeddingTable:
     import paring  # before the rivals, as it turns the runtime's telemetry off
 
     # isort: split
@@ -70,7 +70,7 @@ def _run_on_cifar(name: str, command: str, *options: str) -> tuple[Path, dict[st
     return HERE / "work" / name / "output", run_once(HERE / "work" / name, command, cifar_teacher(), *files, *options)
 
 
-def cifar_compress(threads: int) -> tuple[Table, dict[str, float]]:
+def cifar_compress(threads: int) -> tuple[EmbeddingTable, dict[str, float]]:
     output, costs = _run_on_cifar(
         "cifar-compress", "compress", "--max-drop", "1.5", "--time", "30m", *_threads(threads)
     )
@@ -83,7 +83,7 @@ def cifar_compress(threads: int) -> tuple[Table, dict[str, float]]:
     return _on_cifar(output, threads, rivals), costs
 
 
-def cifar_torch_pruning(threads: int) -> tuple[Table, dict[str, float]]:
+def cifar_torch_pruning(threads: int) -> tuple[EmbeddingTable, dict[str, float]]:
     output, costs = _run_on_cifar("cifar-distill", "distill", "--speedup", "4", "--time", "5m", *_threads(threads))
 
     def rivals(file: Path, _: list) -> dict[str, Any]:
@@ -117,13 +117,13 @@ def _on_fashion(threads: int, **options: Any) -> tuple[Any, dict[str, float]]:
     }
 
 
-def fashion_attention(threads: int) -> tuple[Table, dict[str, float]]:
+def fashion_attention(threads: int) -> tuple[EmbeddingTable, dict[str, float]]:
     return {
         "`--student attention --keep 0.095`": _on_fashion(threads, student="attention", keep=0.095, time="12m")[1]
     }, {}
 
 
-def fashion_sparse(threads: int) -> tuple[Table, dict[str, float]]:
+def fashion_sparse(threads: int) -> tuple[EmbeddingTable, dict[str, float]]:
     from pruning_rivals import with_fixed_mask
 
     def run() -> dict[str, float]:
@@ -132,7 +132,7 @@ def fashion_sparse(threads: int) -> tuple[Table, dict[str, float]]:
     return {"`--sparsity 0.9`": run()} | with_fixed_mask(run), {}
 
 
-def fashion_one_pass(threads: int) -> tuple[Table, dict[str, float]]:
+def fashion_one_pass(threads: int) -> tuple[EmbeddingTable, dict[str, float]]:
     import torch
     from teachers import convolutional
 
@@ -145,7 +145,7 @@ def fashion_one_pass(threads: int) -> tuple[Table, dict[str, float]]:
     return lines, {}
 
 
-def parts(threads: int) -> tuple[Table, dict[str, float]]:
+def parts(threads: int) -> tuple[EmbeddingTable, dict[str, float]]:
     from distillation_parts import VARIANTS, Trials
     from teachers import cifar_file, cifar_teacher
 
@@ -166,7 +166,7 @@ def _sentences(name: str, file: Path) -> Path:
     return file
 
 
-def ner(threads: int) -> tuple[Table, dict[str, float]]:
+def ner(threads: int) -> tuple[EmbeddingTable, dict[str, float]]:
     work = HERE / "work" / "ner"
     data, judged = (_sentences(f"{name}.txt.gz", work / f"{name}.txt") for name in ("train_head", "test"))
     costs = run_once(work, "compress", NER, "--data", data, "--max-drop", "8", "--time", "16m", *_threads(threads))
@@ -194,7 +194,7 @@ def ner(threads: int) -> tuple[Table, dict[str, float]]:
 
         def score(outputs: Any) -> dict[str, float]:
             return {
-                "Entity F1 against the original": 100 * task.likeness().scorer(outputs, wanted)(np.arange(len(rows)))
+                "Entity F1 against the original": 100 * task.agreement().scorer(outputs, wanted)(np.arange(len(rows)))
             }
 
         return _side_by_side(runners, predictor, rows, score), costs

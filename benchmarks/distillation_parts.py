@@ -20,7 +20,7 @@ from paring.pruning.refit import Refit, _columns
 from paring.pruning.run import Config
 from paring.serve.encoders import run_rows
 from paring.serve.session import Session
-from paring.train.checkpoint import Journal
+from paring.train.checkpoint import Checkpoint
 from paring.train.devices import working
 from paring.train.schedule import Deadline, Schedule
 
@@ -45,7 +45,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 def plain_run(job: Job, original: Original, scratch: Path) -> Run:
     """On the CPU, silent, and without checkpoints."""
     folders = (scratch / str(number) for number in count())
-    return Run(job, original, torch.device("cpu"), folders, lambda _: None, Journal(None), Schedule())
+    return Run(job, original, torch.device("cpu"), folders, lambda _: None, Checkpoint(None), Schedule())
 
 
 class Trials:

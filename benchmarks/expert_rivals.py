@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from distillation_parts import plain_run
-from tables import Table
+from tables import EmbeddingTable
 
 import paring
 from paring.ir.counting import count_weights
@@ -64,7 +64,7 @@ class Comparison:
         self._run = plain_run(self._job, self._original, self._folder)
         self._splitter = Splitter(self._run, self._options)
 
-    def table(self, outputs: dict[str, Path], seconds: float) -> Table:
+    def table(self, outputs: dict[str, Path], seconds: float) -> EmbeddingTable:
         job, threads = self._job, self._options.threads
         names = {router: f"Experts, {router} router" for router in outputs}
         mixtures = {names[router]: paring.load_torch(folder) for router, folder in outputs.items()}

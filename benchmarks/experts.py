@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from commands import DISTILBERT, HERE, SST2, run_once
-from tables import DOCS, Table, data_folder, run_cases
+from tables import DOCS, EmbeddingTable, data_folder, run_cases
 
 WORK = HERE / "work" / "experts"
 
@@ -39,7 +39,7 @@ class Case:
             pd.DataFrame(rows).to_csv(WORK / file.name, index=False)
         return [WORK / file.name for file in files]
 
-    def __call__(self, threads: int) -> tuple[Table, dict[str, float]]:
+    def __call__(self, threads: int) -> tuple[EmbeddingTable, dict[str, float]]:
         (data, judged), options = self.data(), self.options | {"threads": threads, "serve_threads": threads}
         flags = [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", str(value))]
         works = {router: WORK / f"{self.name}-{router}" for router in self.routers}

@@ -57,7 +57,7 @@ def compare(name: str, outputs: dict[int, Path], work: Path) -> dict[str, Any]:
         sums = {
             it: sum(task.digesting(runner)({"input_ids": ids} | rest)[0] for ids in passages[it]) for it in passages
         }
-        return {it: float(np.exp(surprise / tokens)) for it, (surprise, tokens) in sums.items()}
+        return {it: float(np.exp(nll / tokens)) for it, (nll, tokens) in sums.items()}
 
     if not (float_file := work / "float/model.onnx").exists():
         export_original(source, task, encoder, rows, float_file.parent)

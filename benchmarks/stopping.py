@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from optuna.distributions import FloatDistribution
 from tables import DOCS, data_folder, table, write_section
 
-from paring.tuning.rule import Watch, decide
+from paring.tuning.rule import Monitor, decide
 from paring.tuning.settings import MIN_GAIN
 from paring.tuning.space import Space
 
@@ -35,11 +35,11 @@ class Replay:
 
 def replay(model: str, held_out: bool, run: pd.DataFrame, papers: np.ndarray) -> Replay:
     points = run.filter(like="hp_").to_numpy(float)
-    space, watch, evidence = Space(), Watch(TRIALS, MIN_GAIN, 1), []
+    space, monitor, evidence = Space(), Monitor(TRIALS, MIN_GAIN, 1), []
     space.learn_axes(dict.fromkeys(run.filter(like="hp_"), FloatDistribution(0, 1)))
     for count, score in enumerate(run.valid, 1):
-        watch.add(score, False, space, points[:count])
-        evidence.append(watch.decisions[-1].evidence)
+        monitor.add(score, False, space, points[:count])
+        evidence.append(monitor.decisions[-1].evidence)
     valid, places = run.valid.to_numpy(float), np.arange(TRIALS)
     chosen = np.array([valid[: place + 1].argmin() for place in places])
     errors = run[["valid", "test"]].to_numpy(float)[chosen].T

@@ -36,7 +36,7 @@ def cascade(folder: Path, sizes: dict[str, int]) -> None:
         model(**tokenizer(texts, padding=True, return_tensors="pt"), labels=targets).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    with mock.patch.object(first_stage, "CONFIG", first_stage.Config(width=8, rate=1e-2)):
+    with mock.patch.object(first_stage, "CONFIG", first_stage.FirstStageConfig(width=8, rate=1e-2)):
         result = paring.compress(model.eval(), models.reviews(1500)[0], tokenizer=tokenizer, time="30s", batch_size=32)
     assert result.report.stages, "No cascade was faster here."
     result.save(folder)

@@ -18,7 +18,7 @@ import paring
 from paring.cli import app
 from paring.serve.timing import Speed
 from paring.train.schedule import Schedule, Steps
-from paring.tuning.parent_watch import tethered
+from paring.tuning.parent_watch import watching_parent
 
 
 @pytest.fixture(autouse=True)
@@ -177,7 +177,7 @@ def cluster(tmp_path_factory, monkeypatch):
             environment = os.environ | {"HOME": str(home), "NODE_NAME": name, "PYTHONUNBUFFERED": "1"}
             environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = str(int(name == "other"))
             output = nodes.enter_context(log.open("w"))
-            node = nodes.enter_context(tethered(start + role, env=environment, stdout=output, stderr=output))
+            node = nodes.enter_context(watching_parent(start + role, env=environment, stdout=output, stderr=output))
             until(lambda node=node, log=log: node.poll() is not None or "Ray runtime started" in log.read_text())
             assert node.poll() is None, log.read_text()
         yield f"127.0.0.1:{port}"

@@ -14,9 +14,9 @@ from torch import nn
 
 from paring.backends.onnx.exporter import Exporter
 from paring.ir.capture.program import capture
-from paring.ir.layers import Convolution, Product
+from paring.ir.layers import Convolution, Layer
 from paring.quantization.calibrate import calibrate_network
-from paring.quantization.embeddings import integer_table, large_tables
+from paring.quantization.embeddings import large_tables, quantized_embedding
 from paring.serve.recipe import INT8
 from paring.serve.session import Session
 
@@ -161,16 +161,16 @@ def exported(original, network, folder, example=None):
     return Exporter(original, example or batch(8, 3, 5), "logits").write(network, folder / "model.onnx")
 
 
-def quantize_products(network, batches, precision=INT8):
+def quantize_layers(network, batches, precision=INT8):
     """Round the convolutions and the large matrix products to integers, in place."""
-    products = network.find(Product).items()
+    products = network.find(Layer).items()
     large = [path for path, it in products if isinstance(it, Convolution) or it.weight.numel() >= 4096]
     calibrate_network(network, batches, dict.fromkeys(large, precision))
 
 
 def quantize_tables(network, bits, token_counts=None):
     for path, table in large_tables(network).items():
-        network.set_submodule(path, integer_table(table, bits, token_counts))
+        network.set_submodule(path, quantized_embedding(table, bits, token_counts))
 
 
 def layer_weights(file):

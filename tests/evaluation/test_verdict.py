@@ -54,7 +54,7 @@ def test_likely_says_how_many_rows_would_prove_it():
 def test_the_bound_on_disagreement_is_the_exact_binomial_one(lost):
     _, before, after = with_changes(400, lost, 0)
     exact = stats.binomtest(lost, 400, alternative="less").proportion_ci(0.95).high
-    assert Judge(TASK, TASK.likeness(), 3.0, np.eye(3)[before], None)(np.eye(3)[after]).bound == pytest.approx(
+    assert Judge(TASK, TASK.agreement(), 3.0, np.eye(3)[before], None)(np.eye(3)[after]).bound == pytest.approx(
         100 * exact
     )
 
@@ -68,7 +68,7 @@ def test_a_rare_class_cannot_vanish_behind_a_good_average():
 
 def test_nan_outputs_are_a_miss():
     original = np.eye(3)[np.zeros(50, int)]
-    assert Judge(TASK, TASK.likeness(), 4.0, original, None)(original * np.nan).verdict == "missed"
+    assert Judge(TASK, TASK.agreement(), 4.0, original, None)(original * np.nan).verdict == "missed"
 
 
 def test_labels_are_matched_by_name_whatever_their_order_or_case():
@@ -93,13 +93,13 @@ def score(task, name, outputs, truth):
 def test_metrics_equal_independent_references():
     labels = GENERATOR.integers(3, size=700)
     logits = GENERATOR.normal(size=(700, 3)) + np.eye(3)[labels]
-    guesses, chances = logits.argmax(1), np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    guesses, probabilities = logits.argmax(1), np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     marks = np.eye(3, dtype=bool)[labels]
     nearest = neighbors.NearestNeighbors(n_neighbors=1, metric="cosine").fit(logits).kneighbors()[1][:, 0]
     for task, name, outputs, truth, expected in [
         (TASK, "macro-f1", logits, labels, metrics.f1_score(labels, guesses, average="macro")),
         (TASK, "recall", logits, labels, metrics.recall_score(labels, guesses, average="macro")),
-        (TASK, "auc", logits, labels, metrics.roc_auc_score(labels, chances, multi_class="ovr")),
+        (TASK, "auc", logits, labels, metrics.roc_auc_score(labels, probabilities, multi_class="ovr")),
         (TASK, metrics.cohen_kappa_score, logits, labels, metrics.cohen_kappa_score(labels, guesses)),
         (MultiLabel(), "f1", logits, marks, metrics.f1_score(marks, logits > 0, average="micro")),
         (Scoring(), None, logits[:, :1], labels, stats.spearmanr(logits[:, 0], labels).statistic),

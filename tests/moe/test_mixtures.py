@@ -11,12 +11,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from paring.backends.onnx.experts import can_fuse
 from paring.ir.experts import Neurons
 from paring.ir.feed_forward import FeedForward, feed_forward_layers, lift_feed_forwards
-from paring.ir.layers import Linear, Product
+from paring.ir.layers import Layer, Linear
 from paring.moe.convert import share_out, split_network
 from paring.moe.dispatch import session_of, set_fused
 from paring.moe.grouping import balanced
 from paring.moe.skips import make_up_for_skips
-from paring.moe.split import Wish, split_layer
+from paring.moe.split import SplitConfig, split_layer
 from paring.quantization.calibrate import calibrate_network
 from paring.serve.precision import Precision
 from paring.serve.routing import Routing
@@ -148,7 +148,7 @@ def test_the_runtime_gives_what_torch_does(activation, gated, router, precision,
     if precision:
         holder = models.captured(nn.Linear(32, 32), {"input": torch.randn(3, 32)})
         holder.body.linear_weight = layer
-        calibrate_network(holder, [{"input": torch.randn(500, 32)}], dict.fromkeys(holder.find(Product), precision))
+        calibrate_network(holder, [{"input": torch.randn(500, 32)}], dict.fromkeys(holder.find(Layer), precision))
     session = session_of([layer], tmp_path / "layer.onnx", 1)
     operators = {node.op_type for node in load(tmp_path / "layer.onnx").graph.node} & {"MoE", "QMoE"}
     assert operators == ({"QMoE" if precision else "MoE"} if fused and can_fuse(layer) else set())
@@ -192,10 +192,10 @@ def test_a_network_with_all_on_is_the_dense_one_and_with_some_on_exports_and_reo
     reopened, wanted = copy.deepcopy(dense), dense(**held_out)
     lift_feed_forwards(dense, example, chained=router == "chain")
     assert len(feed_forward_layers(dense)) == (3 if name == "encoder" else 2)
-    whole = split_network(dense, Wish(1.0, router, 16), batches, 0, print)[0]
+    whole = split_network(dense, SplitConfig(1.0, router, 16), batches, 0, print)[0]
     torch.testing.assert_close(whole.eval()(**held_out), wanted, rtol=1e-4, atol=1e-4)
 
-    network, splits = split_network(dense, Wish(0.5, router, 16), batches, 0, print)
+    network, splits = split_network(dense, SplitConfig(0.5, router, 16), batches, 0, print)
     first, *others = layers = feed_forward_layers(network)
     share_out(network, 0.5, splits, dict.fromkeys(others, 1.0) | {first: 100.0})
     routings = [layer.experts.routing for layer in layers.values()]

@@ -29,7 +29,7 @@ from paring.train.schedule import Schedule
 
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
-    monkeypatch.setattr(distilling, "_FEWEST_LESSONS", 150)
+    monkeypatch.setattr(distilling, "_FEWEST_STEPS", 150)
 
 
 def trained(model, inputs, labels, steps=80):
@@ -132,7 +132,7 @@ def test_a_self_attention_student_learns_from_a_convolutional_teacher_and_is_pru
 
 
 def test_a_fresh_student_of_the_users_own_learns_beside_an_online_teacher(pictures, tmp_path, monkeypatch):
-    monkeypatch.setattr(distilling, "_FEWEST_LESSONS", 600)
+    monkeypatch.setattr(distilling, "_FEWEST_STEPS", 600)
 
     class Student(nn.Module):
         def __init__(self):
@@ -273,7 +273,7 @@ def test_the_users_loss_trains_on_the_labels(points):
 
 @pytest.mark.parametrize("own", [False, True])
 def test_a_language_model_is_cut_or_taught_to_another_and_generates(own, tmp_path, monkeypatch):
-    monkeypatch.setattr(distilling, "_FEWEST_LESSONS", 20)
+    monkeypatch.setattr(distilling, "_FEWEST_STEPS", 20)
     options = {"student": models.language_model("gpt2")} if own else {"keep": 0.5}
     teacher, texts = models.language_model("llama"), models.reviews(400)[0]
     result = paring.distill(teacher, texts, tokenizer=models.language_tokenizer(), max_length=32, **options)

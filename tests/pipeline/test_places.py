@@ -24,10 +24,10 @@ def tag(word):
     return 1 if word in models.GOOD else 2 if word in models.BAD else 0
 
 
-def saved(model, lessons, folder):
+def saved(model, batches, folder):
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
-    for lesson in lessons:
-        model(**lesson).loss.backward()
+    for batch in batches:
+        model(**batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)
@@ -47,7 +47,7 @@ def questions(count, seed):
 
 @pytest.fixture(scope="module")
 def tagger(tmp_path_factory):
-    def lesson(seed):
+    def batch(seed):
         inputs = models.tokenizer()(models.reviews(32, seed)[0], padding=True, return_tensors="pt")
         return {**inputs, "labels": torch.tensor(list(map(tag, models.VOCABULARY)))[inputs.input_ids]}
 
@@ -55,13 +55,13 @@ def tagger(tmp_path_factory):
     model = transformers.BertForTokenClassification(
         transformers.BertConfig(**models.BERT_SIZES, id2label=dict(enumerate(TAGS)))
     )
-    original = saved(model, map(lesson, range(100, 160)), tmp_path_factory.mktemp("tagger"))
+    original = saved(model, map(batch, range(100, 160)), tmp_path_factory.mktemp("tagger"))
     return original, paring.compress(original, models.reviews(600)[0], time="1s", max_drop=5)
 
 
 @pytest.fixture(scope="module")
 def answerer(tmp_path_factory):
-    def lesson(seed):
+    def batch(seed):
         rows = questions(32, seed)
         inputs = models.tokenizer()(list(rows.Question), list(rows.Context), padding=True, return_tensors="pt")
         places = ((inputs.input_ids >= 4) & (inputs.input_ids < 12) & (inputs.token_type_ids == 1)).long().argmax(1)
@@ -69,7 +69,7 @@ def answerer(tmp_path_factory):
 
     torch.manual_seed(0)
     model = transformers.BertForQuestionAnswering(transformers.BertConfig(**models.BERT_SIZES))
-    return saved(model, map(lesson, range(100, 160)), tmp_path_factory.mktemp("answerer"))
+    return saved(model, map(batch, range(100, 160)), tmp_path_factory.mktemp("answerer"))
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_labelled_words_are_judged_by_entity_f1_and_a_miscounted_row_is_named(ta
 
 
 def test_an_answerer_is_cut_and_finds_answers_in_contexts_past_its_length(answerer, tmp_path, monkeypatch):
-    monkeypatch.setattr("paring.pruning.as_asked._FEWEST_LESSONS", 60)
+    monkeypatch.setattr("paring.pruning.as_asked._FEWEST_STEPS", 60)
     result = paring.distill(answerer, questions(500, 1), keep=0.5)
     assert (result.report.task, result.report.quality.metric) == ("answers", "f1")
     assert result.report.quality.compressed > 95

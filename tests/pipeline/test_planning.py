@@ -119,7 +119,7 @@ def test_a_dry_run_writes_nothing_and_a_job_too_large_for_the_memory_is_refused(
 
 @pytest.mark.parametrize("name", ["encoder", "convolutions"])
 def test_a_portable_file_has_standard_operators_and_the_same_answers(name, tmp_path):
-    from models import quantize_products
+    from models import quantize_layers
 
     from paring.backends.onnx.exporter import Exporter
 
@@ -135,7 +135,7 @@ def test_a_portable_file_has_standard_operators_and_the_same_answers(name, tmp_p
         )
     network = models.captured(model, batch)
     exporter, outputs, domains = Exporter(network, batch, "logits"), [], []
-    quantize_products(network, [batch])
+    quantize_layers(network, [batch])
     for exporter.portable in (False, True):
         outputs.append(models.run_file(file := exporter.write(network, tmp_path / "model.onnx"), batch))
         domains.append({node.domain for node in onnx.load(file).graph.node})

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import paring
-from paring.train import checkpoint as journal
-from paring.train.checkpoint import Journal
+from paring.train import checkpoint
+from paring.train.checkpoint import Checkpoint
 
 # Each method, the line of progress at which it is stopped, and one that the second run must do without.
 METHODS = {
@@ -24,8 +24,8 @@ METHODS = {
 
 @pytest.fixture
 def job(monkeypatch):
-    monkeypatch.setattr(journal, "SECONDS_BETWEEN", 0.0)
-    monkeypatch.setattr("paring.pruning.as_asked._FEWEST_LESSONS", 150)
+    monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN", 0.0)
+    monkeypatch.setattr("paring.pruning.as_asked._FEWEST_STEPS", 150)
     monkeypatch.setattr("paring.pipeline.formats.BITS_FOR_A_SIZE", ())  # so that a size needs a cut on any machine
     return models.perceptron(16, 128, 128, 128, 4), torch.randn(1000, 16)
 
@@ -46,7 +46,7 @@ def interrupted(method, *job, at, **options):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_same_call_goes_on_from_where_it_was(method, job, later_is_faster, tmp_path, monkeypatch):
     (options, stop, skipped), lines = METHODS[method], []
-    monkeypatch.setattr(journal, "SECONDS_BETWEEN", 0.2 * (method == "compress"))
+    monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN", 0.2 * (method == "compress"))
     before = interrupted(method, *job, at=stop, checkpoint=tmp_path / "kept", **options)
     result = getattr(paring, method)(*job, checkpoint=tmp_path / "kept", progress=lines.append, **options)
     assert any(line.startswith(skipped) for line in before)
@@ -62,13 +62,13 @@ def test_nothing_is_reused_after_a_change(changed, job, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("paring.pipeline.run.export_original", seen)
-    spent, opened = [], Journal.opened
+    spent, opened = [], Checkpoint.opened
 
-    def keeping(self, *arguments):
+    def saving(self, *arguments):
         spent.append(self)
         return opened(self, *arguments)
 
-    monkeypatch.setattr(Journal, "opened", keeping)
+    monkeypatch.setattr(Checkpoint, "opened", saving)
 
     def run(**options):
         interrupted("quantize", *job, at="never", checkpoint=tmp_path, **options)
@@ -84,8 +84,8 @@ def test_nothing_is_reused_after_a_change(changed, job, tmp_path, monkeypatch):
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
-    with Journal(tmp_path / "kept").opened(str, 0), ThreadPoolExecutor() as other:
-        refusal = other.submit(Journal(tmp_path / "kept").opened(str, 0).__enter__).exception()
+    with Checkpoint(tmp_path / "kept").opened(str, 0), ThreadPoolExecutor() as other:
+        refusal = other.submit(Checkpoint(tmp_path / "kept").opened(str, 0).__enter__).exception()
         assert "Another run" in str(refusal)
         assert any((tmp_path / "kept").iterdir())
 
@@ -101,11 +101,11 @@ from paring.train.devices import mixed_precision
 from paring.train.teacher import Teacher
 from paring.train.data_parallel import Team, joined
 
-def gradient(student, lessons):
+def gradient(student, batches):
     student.zero_grad()
-    lesson = next(lessons)
+    batch = next(batches)
     with mixed_precision(student.device):
-        loss = lessons.teacher.loss(student, lesson)
+        loss = batches.teacher.loss(student, batch)
     loss.backward()
 
 def flat(student):

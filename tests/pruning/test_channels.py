@@ -6,8 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from paring.ir import capture as capturing
-from paring.ir.capture.program import recapture
+from paring.ir.capture.program import capture, recapture
 from paring.ir.counting import count_weights
 from paring.ir.layers import Convolution
 from paring.passes.prices import Price, cost_of
@@ -112,14 +111,14 @@ def error(network, original, inputs):
 def test_coupled_channels_go_together_on_fast_widths_and_export_and_reopen(make, widths, tmp_path):
     model = models.with_statistics(make())
     original = models.captured(model, images())
-    assert [bundle.units for bundle in original.bundles()] == widths
+    assert [group.units for group in original.channel_groups()] == widths
     network = original.copy()
     cut(network, -9, [images(32)])
-    assert {bundle.units for bundle in network.bundles()} == {4}
+    assert {group.units for group in network.channel_groups()} == {4}
     network = original.copy()
     cut(network, 0.63, [images(32)])
     assert count_weights(network, tables=True) < 0.8 * count_weights(original, tables=True)
-    assert all(bundle.units % 16 == 0 or bundle.units in (4, 8) for bundle in network.bundles())
+    assert all(group.units % 16 == 0 or group.units in (4, 8) for group in network.channel_groups())
     inputs = images(5)
     file = models.exported(original, network, tmp_path, images())
     torch.testing.assert_close(models.run_file(file, inputs), network(**inputs), atol=1e-4, rtol=1e-4)
@@ -145,7 +144,7 @@ def test_of_twin_channels_one_is_kept_and_the_refit_does_the_work_of_both(groups
 
 def test_channels_with_the_most_momentum_regrow_in_the_bundle_that_has_it():
     original = models.captured(models.perceptron(8, 64, 64, 3), {"input": torch.randn(3, 8)})
-    network, (first, second) = original.copy(), original.bundles()
+    network, (first, second) = original.copy(), original.channel_groups()
     readers = [network.coupling.readers_of(it.name)[0] for it in (first, second)]
     layer = getattr(network.body, readers[0])
     layer.weight.data[:, 5] = 0
@@ -156,7 +155,7 @@ def test_channels_with_the_most_momentum_regrow_in_the_bundle_that_has_it():
     prices = dict.fromkeys((first, second), Price(0, 0, 1))
     Pruner(plain).drop(moments, prices, 48)
     Pruner(network).drop(moments, prices, 48, 0.7, momenta)
-    assert [a.units - b.units for a, b in zip(network.bundles(), plain.bundles(), strict=True)] == [16, 0]
+    assert [a.units - b.units for a, b in zip(network.channel_groups(), plain.channel_groups(), strict=True)] == [16, 0]
     useless = next(original.parameters())[5]
     assert [bool((next(it.parameters()) == useless).all(1).any()) for it in (plain, network)] == [False, True]
 
@@ -170,11 +169,11 @@ def test_a_decoders_gated_neurons_and_shared_heads_are_cut_and_its_cache_still_w
         return models.batch(*[length] * 3) | {"attention_mask": torch.ones(3, length + past).long()} | cache
 
     original = models.captured(model, step(5, 7))
-    assert {(it.units, it.size, it.parts) for it in original.bundles()} == sizes
+    assert {(it.units, it.size, it.parts) for it in original.channel_groups()} == sizes
     assert any("Attention is not pruned" in note for note in original.untouched) == (family == "gpt2")
     network = original.copy()
     cut(network, -9, [step(30, 0)])
-    assert {it.units for it in network.bundles()} == ({2, 4} if family == "llama" else {4})
+    assert {it.units for it in network.channel_groups()} == ({2, 4} if family == "llama" else {4})
     inputs = step(2, 9)
     file = models.exported(original, network, tmp_path, step(5, 7))
     torch.testing.assert_close(models.run_file(file, inputs), network(**inputs), atol=1e-4, rtol=1e-4)
@@ -187,6 +186,6 @@ def test_a_wrong_reading_of_the_graph_is_caught_by_a_trial_cut(monkeypatch):
         def forward(self, x):
             return self.b(self.a(self.stem(x)).flip(1)).mean((2, 3))
 
-    network = capturing.capture(copy.deepcopy(models.with_statistics(Flipped())), images(), [])[0]
-    assert not network.bundles()
+    network = capture(copy.deepcopy(models.with_statistics(Flipped())), images(), [])[0]
+    assert not network.channel_groups()
     assert any("trial cut" in note for note in network.untouched)

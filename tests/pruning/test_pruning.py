@@ -2,7 +2,7 @@ import models
 import numpy as np
 import pytest
 import torch
-from models import quantize_products, quantize_tables
+from models import quantize_layers, quantize_tables
 
 from paring.ir.capture.program import recapture
 from paring.ir.stack import Stack
@@ -74,9 +74,9 @@ def test_twin_and_dead_neurons_go_first_and_the_refit_makes_up_for_them(original
 
 def test_the_dearer_of_two_equal_layers_is_cut_more(original):
     cheap, dear = layers(original)[1::2]
-    harms = np.linspace(1, 2, cheap.units) ** 4
+    saliencies = np.linspace(1, 2, cheap.units) ** 4
     prices = {cheap: Price(0, 0, 1), dear: Price(0, 0, 3)}
-    kept = allocate({cheap: harms, dear: harms}, prices, budget=2 * cheap.units)
+    kept = allocate({cheap: saliencies, dear: saliencies}, prices, budget=2 * cheap.units)
     assert kept[cheap] > kept[dear]
     assert kept[cheap] % 16 == kept[dear] % 16 == 0
     assert 2 * cheap.units - 48 < kept[cheap] + 3 * kept[dear] <= 2 * cheap.units
@@ -84,8 +84,8 @@ def test_the_dearer_of_two_equal_layers_is_cut_more(original):
 
 def test_a_block_with_a_high_fixed_cost_goes_as_a_whole(original):
     light, heavy = layers(original)[1::2]
-    harms = np.ones(light.units)
-    kept = allocate({light: harms, heavy: harms}, {light: Price(0, 0, 1), heavy: Price(0, 500, 1)}, 600)
+    saliencies = np.ones(light.units)
+    kept = allocate({light: saliencies, heavy: saliencies}, {light: Price(0, 0, 1), heavy: Price(0, 500, 1)}, 600)
     assert kept == {light: light.units, heavy: 0}
 
 
@@ -116,8 +116,8 @@ def test_regrowth_follows_momentum_keeps_the_budget_and_changes_no_answer(origin
         pruner.drop({layer: statistics[layer]}, {layer: Price(0, 0, 1)}, 32)
     pruned = network.copy()
     momentum = {layer.project.weight: torch.full((4,), size) for layer, size in ((first, -3.0), (second, 1.0))}
-    lessons = [teacher.lesson(inputs) for inputs in batches(2)]
-    pruner.regrow(Momenta.of(network, momentum).shares, pricing(network), 70, lessons, teacher.loss)
+    labelled = [teacher.label(inputs) for inputs in batches(2)]
+    pruner.regrow(Momenta.of(network, momentum).shares, pricing(network), 70, labelled, teacher.loss)
     assert (first.units, second.units) == (32 + 48, 32 + 16)
     assert error(network, pruned) < 1e-4
     known = layers(original)[1].expand.weight
@@ -143,7 +143,7 @@ def test_a_network_cut_both_ways_exports_and_reopens_to_the_same_answers(source,
     (stack,) = network.find(Stack).values()
     narrow(network, stack, 64, batches(), torch.Generator().manual_seed(0))
     cost = cost_of(network, pricing)
-    Cutter(network, pricing, teacher, 0).cut(0.6, [teacher.lesson(b) for b in batches()], 0.0, Momenta())
+    Cutter(network, pricing, teacher, 0).cut(0.6, [teacher.label(b) for b in batches()], 0.0, Momenta())
     assert 0.4 * cost < cost_of(network, pricing) <= 0.6 * cost
     fold_entries(network, batches())
     inputs = models.batch(17, 2, 9)
@@ -151,7 +151,7 @@ def test_a_network_cut_both_ways_exports_and_reopens_to_the_same_answers(source,
     torch.testing.assert_close(actual, network(**inputs), atol=1e-4, rtol=1e-4)
 
     quantize_tables(network, 4, inputs["input_ids"].flatten().bincount(minlength=len(models.VOCABULARY)))
-    quantize_products(network, batches(1))
+    quantize_layers(network, batches(1))
     edits, tensors = take_apart(network)
     reopened = recapture(source[0], models.batch(8, 3, 5), list(edits.units))
     put_together(reopened, edits, tensors, {})

@@ -14,8 +14,8 @@ from torch import nn
 
 from paring.backends.onnx.exporter import Exporter
 from paring.ir.capture.program import recapture
-from paring.ir.layers import Convolution, Product
-from paring.ir.quantized import IntegerProduct, IntegerSum
+from paring.ir.layers import Convolution, Layer
+from paring.ir.quantized import QuantizedAdd, QuantizedLayer
 from paring.quantization.calibrate import calibrate_network
 from paring.quantization.reference import run_in_integers
 from paring.serve.precision import Precision
@@ -47,18 +47,18 @@ class Residual(nn.Module):
 
 def integers(original, inputs, choose):
     network = original.copy()
-    precisions = {path: choose(isinstance(it, Convolution)) for path, it in original.find(Product).items()}
+    precisions = {path: choose(isinstance(it, Convolution)) for path, it in original.find(Layer).items()}
     calibrate_network(network, [inputs], precisions)
     return network
 
 
 def assert_all_agree(network, file, inputs):
-    """A value on the boundary between two codes can tip a row, so most rows must agree, and not all."""
+    """A value on the boundary between two integers can tip a row, so most rows must agree, and not all."""
     simulated = network(**inputs).detach()
     outputs = [run_in_integers(network, inputs)]
     # Unoptimised, the kernel for groups leaves its activations in float.
     kernel_rounds = any(
-        it.precision.group and it.precision.activation_bits == 8 for it in network.find(IntegerProduct).values()
+        it.precision.group and it.precision.activation_bits == 8 for it in network.find(QuantizedLayer).values()
     )
     for level in LEVELS[kernel_rounds:]:
         options = onnxruntime.SessionOptions()
@@ -69,7 +69,7 @@ def assert_all_agree(network, file, inputs):
         gaps = (output - simulated).abs().flatten(1).amax(1) / simulated.abs().max()
         assert (gaps < 1e-5).float().mean() > 0.6, (
             gaps,
-            [it.precision for it in network.find(IntegerProduct).values()],
+            [it.precision for it in network.find(QuantizedLayer).values()],
         )
 
 
@@ -144,7 +144,7 @@ def test_codes_pass_from_kernel_to_kernel_without_float_between(tmp_path):
     kinds = [node.op_type for node in onnx.load(models.exported(original, network, tmp_path, inputs)).graph.node]
     between = kinds[kinds.index("QLinearConv") : kinds.index("DequantizeLinear")]
     assert between == ["QLinearConv", "MaxPool", "QLinearConv", "QLinearConv", "QLinearAdd"]
-    assert len(network.find(IntegerSum)) == 1
+    assert len(network.find(QuantizedAdd)) == 1
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +161,6 @@ def test_each_width_takes_its_bits_in_the_file_and_has_no_more_values(square, bi
     network = integers(original, inputs, lambda _: Precision(bits, bits, group))
     stored = exporter.write(network, tmp_path / "model.onnx").stat().st_size * 8 / 512**2
     assert 0 < stored - (8 if bits == 7 else bits) < 0.5
-    (product,) = network.find(IntegerProduct).values()
-    assert len(product.float_weight()[0, :group].unique()) <= 2**bits
-    assert len(product.rounded(inputs["input"])[0, :group].unique()) <= 2**bits
+    (layer,) = network.find(QuantizedLayer).values()
+    assert len(layer.float_weight()[0, :group].unique()) <= 2**bits
+    assert len(layer.rounded(inputs["input"])[0, :group].unique()) <= 2**bits

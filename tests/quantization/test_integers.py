@@ -6,13 +6,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import quantize_products, quantize_tables
+from models import quantize_layers, quantize_tables
 from torch import nn
 
 from paring.backends.onnx import exporter as onnx_file
-from paring.ir.layers import Linear, Product
-from paring.ir.quantized import IntegerProduct, IntegerTable
-from paring.ir.quantizers import Range
+from paring.ir.layers import Layer, Linear
+from paring.ir.quantized import QuantizedEmbedding, QuantizedLayer
+from paring.ir.quantizers import ActivationQuantizer
 from paring.quantization.calibrate import Seen, calibrate, calibrate_network
 from paring.quantization.reference import run_in_integers
 from paring.serve.precision import Precision
@@ -22,13 +22,13 @@ from paring.serve.recipe import INT8
 def quantized(original, batches, bits=8):
     network = original.copy()
     quantize_tables(network, bits)
-    quantize_products(network, batches)
+    quantize_layers(network, batches)
     return network
 
 
-def calibrated(product, inputs):
-    outputs = product(inputs).detach()
-    return calibrate(product, Precision(), *(Seen(it, it, len(it)) for it in (inputs, outputs)))
+def calibrated(layer, inputs):
+    outputs = layer(inputs).detach()
+    return calibrate(layer, Precision(), *(Seen(it, it, len(it)) for it in (inputs, outputs)))
 
 
 def relative_error(actual, expected):
@@ -51,10 +51,10 @@ def test_the_largest_codes_equal_32_bit_arithmetic_and_cannot_saturate(tmp_path)
     original = models.captured(layer, inputs)
     file = models.exported(original, quantized(original, [inputs]), tmp_path, inputs)
     stored = [onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(file).graph.initializer]
-    (codes,) = [array.astype(np.int32) for array in stored if array.dtype == np.int8]
-    assert 2 * 255 * np.abs(codes).max() <= np.iinfo(np.int16).max
-    sums = np.full((3, 512), 255, np.int32) @ codes
-    np.testing.assert_allclose(models.run_file(file, inputs), sums / 255 / np.abs(codes).max(), rtol=1e-5)
+    (integers,) = [array.astype(np.int32) for array in stored if array.dtype == np.int8]
+    assert 2 * 255 * np.abs(integers).max() <= np.iinfo(np.int16).max
+    sums = np.full((3, 512), 255, np.int32) @ integers
+    np.testing.assert_allclose(models.run_file(file, inputs), sums / 255 / np.abs(integers).max(), rtol=1e-5)
     np.testing.assert_allclose(models.run_file(file, inputs), layer(inputs["input"]).detach(), rtol=1e-5)
 
 
@@ -83,13 +83,13 @@ def test_integer_answers_stay_close_to_float(pair):
     original, *_ = pair
     network = quantized(original, [models.batch(*range(5, 37))])
     inputs = models.batch(*range(5, 37))
-    assert len(network.find(IntegerProduct)) == 9
+    assert len(network.find(QuantizedLayer)) == 9
     assert 0 < relative_error(network(**inputs), original(**inputs)) < 0.08
 
 
 def test_a_4_bit_table_keeps_every_entry_in_half_a_byte_a_value(pair):
     original, network, file = pair
-    ((path, table),) = network.find(IntegerTable).items()
+    ((path, table),) = network.find(QuantizedEmbedding).items()
     ids = torch.arange(len(models.VOCABULARY))
     assert relative_error(table(ids), original.get_submodule(path)(ids)) < 0.12
     (stored,) = [t for t in onnx.load(file).graph.initializer if t.data_type == onnx.TensorProto.INT4]
@@ -102,7 +102,7 @@ def test_the_commonest_tokens_keep_8_bits_in_the_file_too(pair, tmp_path):
     common = inputs["input_ids"].unique()
     network = original.copy()
     quantize_tables(network, 4, 100 * common.bincount(minlength=len(models.VOCABULARY)))
-    ((path, table),) = network.find(IntegerTable).items()
+    ((path, table),) = network.find(QuantizedEmbedding).items()
     assert torch.equal(table.fine_entries(), common)
     wanted = original.get_submodule(path)(common)
     assert relative_error(table(common), wanted) < relative_error(coarse.get_submodule(path)(common), wanted) / 8
@@ -114,8 +114,8 @@ def test_one_channel_a_thousand_times_the_others_is_smoothed():
     inputs, weight = torch.randn(500, 64), torch.randn(64, 64)
     inputs[:, 3] *= 1000
     weight[:, 3] /= 1000
-    product = Linear(weight)
-    assert relative_error(calibrated(product, inputs)(inputs), product(inputs)) < 0.03
+    layer = Linear(weight)
+    assert relative_error(calibrated(layer, inputs)(inputs), layer(inputs)) < 0.03
 
 
 @settings(deadline=None, max_examples=40)
@@ -126,15 +126,15 @@ def test_identical_samples_and_dead_channels_give_usable_ranges(rows, size, iden
     inputs[:, 0] = 0
     weight = torch.randn(16, 32, generator=generator)
     weight[0] = 0
-    product = Linear(weight)
-    actual = calibrated(product, inputs)(inputs)
-    torch.testing.assert_close(actual, product(inputs), atol=0.6 * size + 1e-9, rtol=0)
+    layer = Linear(weight)
+    actual = calibrated(layer, inputs)(inputs)
+    torch.testing.assert_close(actual, layer(inputs), atol=0.6 * size + 1e-9, rtol=0)
 
 
 def test_gradients_reach_weights_scales_and_offset():
     inputs = torch.randn(200, 64)
     integer = calibrated(Linear(torch.randn(64, 64)), inputs)
-    integer.thaw()
+    integer.unfreeze()
     integer(2 * inputs).square().sum().backward()
     assert len(list(integer.parameters())) == 5
     assert all(parameter.grad.abs().sum() > 0 for parameter in integer.parameters())
@@ -155,7 +155,7 @@ def test_a_few_tokens_with_huge_activations_leave_the_others_their_precision(tmp
     inputs[::10] *= 1 + 200 * (torch.rand(50, 256) < 0.05)
     original = models.captured(model, {"input": inputs[:3]})
     network = original.copy()
-    quantize_products(network, [{"input": inputs}])
+    quantize_layers(network, [{"input": inputs}])
     ordinary, wanted = inputs.amax(1) <= 1, model(inputs).detach()
     exported = models.run_file(models.exported(original, network, tmp_path, {"input": inputs[:3]}), {"input": inputs})
     assert (exported - wanted)[ordinary].norm() < 0.03 * wanted[ordinary].norm()
@@ -169,8 +169,6 @@ def test_a_range_gives_no_rows_exact_value_away():
     for highest in (7.351, 7.4):
         inputs = torch.rand(200, 128).index_fill_(0, torch.tensor(0), highest)
         network = models.captured(models.perceptron(128, 64), {"input": inputs[:3]})
-        calibrate_network(
-            network, [{"input": inputs}], dict.fromkeys(network.find(Product), INT8), network.find(Product)
-        )
-        scales += [grid.scale().item() for grid in network.find(Range).values()]
+        calibrate_network(network, [{"input": inputs}], dict.fromkeys(network.find(Layer), INT8), network.find(Layer))
+        scales += [quantizer.scale().item() for quantizer in network.find(ActivationQuantizer).values()]
     assert scales[0] == scales[1]

@@ -56,5 +56,5 @@ def test_an_answerers_start_and_end_each_have_their_own_softmax():
     pair = Pair(shifted, twin)
     for block in blocks[:-1]:
         pair.advance(block, [sample])
-    products = 0.1 * torch.stack(list(pair.compare(blocks[-1], sample).errors.values())).mean()
-    assert float(losses(pair, task, batch)[-1] - products) == pytest.approx(0, abs=1e-5)
+    layers = 0.1 * torch.stack(list(pair.compare(blocks[-1], sample).errors.values())).mean()
+    assert float(losses(pair, task, batch)[-1] - layers) == pytest.approx(0, abs=1e-5)

@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn import functional
 
 from paring.tasks import Classification
-from paring.train.cache import Lesson
+from paring.train.cache import TeacherBatch
 from paring.train.hints import Hints, attention_map
 from paring.train.teacher import Mix, Teacher
 
@@ -40,10 +40,10 @@ def test_the_loss_is_alpha_labels_and_the_rest_divergence_and_beta_hints():
 
     def loss(alpha, beta, network=student):
         teacher = Teacher(original, Classification(("a", "b", "c")), sample, Mix(alpha, beta))
-        teacher.enrol(network)
-        lesson = teacher.lesson(sample[0])
+        teacher.attach(network)
+        batch = teacher.label(sample[0])
         return float(
-            teacher.loss(network, Lesson(lesson.inputs, lesson.outputs, lesson.hints, labels)).detach()
+            teacher.loss(network, TeacherBatch(batch.inputs, batch.outputs, batch.hints, labels)).detach()
         ), teacher
 
     (divergence, teacher), (task, _), (hinted, _) = loss(0, 0), loss(1, 0), loss(0, 1)
@@ -57,11 +57,11 @@ def test_the_loss_is_alpha_labels_and_the_rest_divergence_and_beta_hints():
 @pytest.mark.parametrize("online", [False, True])
 def test_only_an_online_teacher_learns_and_only_from_the_labels(online):
     teacher = Teacher(convolutional(2), Classification(("a", "b", "c")), [pictures()], Mix(online=online))
-    student, lesson = convolutional(2), teacher.lesson(pictures())
-    teacher.loss(student, lesson).backward()
+    student, batch = convolutional(2), teacher.label(pictures())
+    teacher.loss(student, batch).backward()
     assert all(it.grad is None for it in teacher.network.parameters())
-    lesson.labels.update(rows=torch.arange(3), values=torch.arange(3))
-    teacher.loss(student, lesson).backward()
+    batch.labels.update(rows=torch.arange(3), values=torch.arange(3))
+    teacher.loss(student, batch).backward()
     assert all((it.grad is not None) == online for it in teacher.network.parameters())
 
 

@@ -15,10 +15,10 @@ from paring.pruning.run import Distillation
 from paring.serve.encoding import TextEncoder, TextInputs
 from paring.tasks import Classification
 from paring.train import cache, devices, schedule
-from paring.train.cache import Lesson, LessonCache
-from paring.train.checkpoint import Journal
+from paring.train.cache import TeacherBatch, TeacherCache
+from paring.train.checkpoint import Checkpoint
 from paring.train.devices import mixed_precision
-from paring.train.loader import BATCH_TOKENS, Lessons, shuffled_batches
+from paring.train.loader import BATCH_TOKENS, TeacherLoader, shuffled_batches
 from paring.train.loop import train
 from paring.train.schedule import Deadline, Schedule, Steps
 from paring.train.teacher import Teacher
@@ -54,7 +54,7 @@ def setting():
     rows, original = text_rows(models.reviews(600)[0]), models.captured(models.bert())
     sample = list(shuffled_batches(rows, encoder, np.random.default_rng(0), CPU))
     teacher = Teacher(original, Classification(), sample)
-    return original, teacher, sample, lambda seed=0: Lessons(teacher, rows, encoder, seed)
+    return original, teacher, sample, lambda seed=0: TeacherLoader(teacher, rows, encoder, seed)
 
 
 def test_batches_are_of_similar_length_and_bounded(setting):
@@ -73,42 +73,44 @@ def test_a_seed_fixes_the_lessons_and_augmentation_brings_unseen_words(setting):
 
 
 def test_repeated_lessons_come_from_the_cache(setting):
-    lessons = setting[3]()
-    assert len(list(islice(lessons, 250))) == 250
-    assert 100 < len(lessons.cache) < 220
+    batches = setting[3]()
+    assert len(list(islice(batches, 250))) == 250
+    assert 100 < len(batches.cache) < 220
 
 
 def test_the_cache_spills_to_disk_and_then_forgets_the_oldest(monkeypatch):
     monkeypatch.setattr(cache, "MEMORY_BYTES", 10_000)
     monkeypatch.setattr(cache, "DISK_BYTES", 20_000)
-    store = LessonCache()
+    store = TeacherCache()
     for number in range(20):
-        store.add(Lesson({"ids": torch.tensor([number])}, torch.full((1000,), number * 1.0), {"a": torch.ones(number)}))
+        store.add(
+            TeacherBatch({"ids": torch.tensor([number])}, torch.full((1000,), number * 1.0), {"a": torch.ones(number)})
+        )
     kept = [store.get(index, CPU) for index in range(len(store))]
-    assert [int(lesson.inputs["ids"]) for lesson in kept] == [0, 1, 17, 18, 19]
+    assert [int(batch.inputs["ids"]) for batch in kept] == [0, 1, 17, 18, 19]
     assert all((it.outputs == it.inputs["ids"]).all() and len(it.hints["a"]) == it.inputs["ids"] for it in kept)
 
 
 def test_training_stops_on_time_and_a_nan_batch_does_no_harm(setting, clock):
-    original, teacher, _, lessons = setting
+    original, teacher, _, batches = setting
     network, steps = original.copy(), count()
 
-    def loss(student, lesson):
-        return teacher.loss(student, lesson) * (torch.nan if next(steps) == 3 else 1)
+    def loss(student, batch):
+        return teacher.loss(student, batch) * (torch.nan if next(steps) == 3 else 1)
 
-    train(network, lessons(), loss, rate=lambda _: 1e-5, steps=Steps(99, Deadline.after(12)), progress=clock.step)
+    train(network, batches(), loss, rate=lambda _: 1e-5, steps=Steps(99, Deadline.after(12)), progress=clock.step)
     assert len(clock.messages) == 12
     assert all(parameter.isfinite().all() for parameter in network.parameters())
 
 
 def test_one_pass_shrinks_the_student_and_beats_cutting_alone(setting, clock):
-    original, teacher, _, lessons = setting
+    original, teacher, _, batches = setting
 
     def pricing(network):
         return {it: Price(0, 1, (48 if it.attends else 1) * it.width / 96) for it, _ in network.sublayers()}
 
     student, costs = original.copy(), []
-    teacher.enrol(student)
+    teacher.attach(student)
     # On so small a model the refit leaves little to mend, so the student starts a little off.
     for layer, _ in student.sublayers():
         layer.project.bias.data += 0.3 * torch.randn(layer.width)
@@ -122,16 +124,16 @@ def test_one_pass_shrinks_the_student_and_beats_cutting_alone(setting, clock):
     # The first cut is refused, and must leave no trace.
     verdicts = iter([False])
     guide = SimpleNamespace(keep=keep, can_recover=lambda _: next(verdicts, True), must_cut=lambda: False)
-    run = Distillation(student, lessons(), Schedule(), Deadline.after(450), clock.step, Journal(None), {}, rate=5e-4)
+    run = Distillation(student, batches(), Schedule(), Deadline.after(450), clock.step, Checkpoint(None), {}, rate=5e-4)
     list(run.prune(pricing, guide, lambda: 0.5, 10_000, 0))
     assert costs[0] == costs[1] > costs[2]
     assert cost_of(student, pricing) <= 0.45 * cost_of(original, pricing)
     cutter = Cutter(untrained, pricing, teacher, 0)
     while (share := cost_of(student, pricing) / cost_of(untrained, pricing)) < 1:
-        cutter.cut(max(0.8, share), list(islice(lessons(), 20)), 0.0, Momenta())
-    unseen = list(islice(lessons(seed=1), 20))
+        cutter.cut(max(0.8, share), list(islice(batches(), 20)), 0.0, Momenta())
+    unseen = list(islice(batches(seed=1), 20))
     with torch.no_grad(), mixed_precision(CPU):
-        losses = [sum(float(teacher.loss(it, lesson)) for lesson in unseen) for it in (student, untrained)]
+        losses = [sum(float(teacher.loss(it, batch)) for batch in unseen) for it in (student, untrained)]
     assert losses[0] < 0.9 * losses[1]
 
 
@@ -139,7 +141,7 @@ def test_lessons_that_were_labelled_ahead_come_first_and_are_not_labelled_again(
     ahead, plain = setting[3](), setting[3]()
     ahead.label_ahead(Steps(5), lambda _: None)
     plain.label_ahead(Steps(5), lambda _: None)
-    given = [lesson.inputs["input_ids"].tolist() for lesson in islice(ahead, 5)]
+    given = [batch.inputs["input_ids"].tolist() for batch in islice(ahead, 5)]
     assert given == [plain.cache.get(index, CPU).inputs["input_ids"].tolist() for index in range(5)]
     assert len(ahead.cache) == 5
 

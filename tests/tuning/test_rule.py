@@ -7,9 +7,9 @@ from optuna.distributions import FloatDistribution
 
 import paring
 from paring.tuning.forecast import HORIZON, Forecast, accuracy, search_accuracy
-from paring.tuning.rule import Evidence, Watch, decide
+from paring.tuning.rule import Evidence, Monitor, decide
 from paring.tuning.space import Space
-from paring.tuning.surrogate import Shape, _likelihood_gradient
+from paring.tuning.surrogate import KernelParameters, _likelihood_gradient
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 HOPELESS = Evidence(trials=50, targets_met=False, improved=False, gain=0.001, accuracy=0.9, search_accuracy=0.0)
@@ -51,13 +51,13 @@ def test_a_searchs_record_counts_neither_ties_nor_wins_within_the_noise():
 
 
 def test_a_search_that_keeps_improving_runs_its_whole_budget():
-    watch, space = Watch(200, 0.05, 1), Space()
+    monitor, space = Monitor(200, 0.05, 1), Space()
     space.learn_axes({"x": FloatDistribution(0, 1)})
     chance = np.random.default_rng(0)
     points = chance.random((200, 1))
     for count in range(1, 201):
-        watch.add(0.995**count + 0.01 * chance.random(), False, space, points[:count])
-    assert [decision.cause for decision in watch.decisions if decision.stop] == ["budget"]
+        monitor.add(0.995**count + 0.01 * chance.random(), False, space, points[:count])
+    assert [decision.cause for decision in monitor.decisions if decision.stop] == ["budget"]
 
 
 def test_the_surrogates_gradient_is_that_of_its_likelihood():
@@ -68,7 +68,7 @@ def test_the_surrogates_gradient_is_that_of_its_likelihood():
     kernel = kernels.Matern(np.exp(logs[:3]), nu=2.5) * kernels.ConstantKernel(np.exp(logs[3]))
     reference = GaussianProcessRegressor(kernel + kernels.WhiteKernel(np.exp(logs[4])), alpha=1e-5, optimizer=None)
     _, expected = reference.fit(features, targets).log_marginal_likelihood(logs, eval_gradient=True)
-    actual = _likelihood_gradient(features, np.arange(3), targets, Shape(logs, np.zeros(5)))
+    actual = _likelihood_gradient(features, np.arange(3), targets, KernelParameters(logs, np.zeros(5)))
     np.testing.assert_allclose(actual, expected, rtol=1e-5)
 
 

@@ -19,7 +19,7 @@ KINDS: tuple[Kind, ...] = ("matrix", "convolution", "depthwise")
 
 @dataclass(frozen=True)
 class Work:
-    """One call of a product. `inputs` are those that one output reads, at each of `taps` places in its window."""
+    """One call of a layer. `inputs` are those that one output reads, at each of `taps` places in its window."""
 
     kind: Kind
     integer: bool

@@ -23,13 +23,13 @@ from paring.train.devices import to_batch
 
 
 @dataclass(frozen=True)
-class Config:
+class ChainConfig:
     most_early_stages: int = 3
     gain_of_a_stage: float = 1.04  # the least speed-up that is worth its size
     risks: tuple[float, ...] = (0.5, 1.0, 1.5)  # shares of the floor, at which cascades are compared
 
 
-CONFIG = Config()
+CONFIG = ChainConfig()
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +70,7 @@ def best_chain(
     weights = (1 + lengths / lengths.mean()) / 2  # a part of a row's time doesn't grow with its length
     # The estimates are for single rows. A batch's time is a sum over many, which varies far less.
     longest_p95_ms = original_ms * np.percentile(weights, 95) if job.options.batch_size == 1 else np.inf
-    floor = job.task.likeness().floor * job.floor / job.metric.floor / 100
+    floor = job.task.agreement().floor * job.floor / job.metric.floor / 100
 
     @cache
     def calibration(stages: tuple[Option, ...]) -> Calibrated:

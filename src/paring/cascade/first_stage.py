@@ -11,18 +11,18 @@ from torch.nn import functional
 
 from paring.ir.capture.program import Batch
 from paring.ir.first_stage import FirstStage
-from paring.ir.quantized import IntegerTable
+from paring.ir.quantized import QuantizedEmbedding
 from paring.passes.job import Job, common_tokens
 from paring.passes.labels import labeller_of
 from paring.serve.cascade import FirstStageSizes
-from paring.train.cache import Lesson, LessonCache
+from paring.train.cache import TeacherBatch, TeacherCache
 from paring.train.loader import numbered_batches
 from paring.train.loop import Progress, train
 from paring.train.schedule import Deadline, Schedule
 
 
 @dataclass(frozen=True)
-class Config:
+class FirstStageConfig:
     width: int = 96
     layers: int = 2
     rank: int = 256  # at which it reads the teacher's embeddings
@@ -33,7 +33,7 @@ class Config:
     most_epochs: int = 20
 
 
-CONFIG = Config()
+CONFIG = FirstStageConfig()
 _ENTRIES_FOR_THE_DIRECTIONS = 8192
 _FEWEST_BATCHES_IN_AN_EPOCH = 50
 
@@ -60,11 +60,11 @@ class _Words(nn.Module):
         return vectors * (torch.rand_like(vectors[..., :1]) >= CONFIG.dropped_words) if self.training else vectors
 
     @torch.no_grad()
-    def as_table(self) -> IntegerTable:
+    def as_table(self) -> QuantizedEmbedding:
         vectors = self.eval()(torch.arange(len(self.slots), device=self.slots.device))
         mean = vectors.mean(0)
         scale = (vectors - mean).abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
-        return IntegerTable(((vectors - mean) / scale).round(), scale, mean, bits=8)
+        return QuantizedEmbedding(((vectors - mean) / scale).round(), scale, mean, bits=8)
 
 
 def _main_components(embeddings: Tensor, rank: int) -> Tensor:
@@ -79,7 +79,7 @@ def _main_components(embeddings: Tensor, rank: int) -> Tensor:
 def train_first_stage(
     job: Job,
     embeddings: Tensor,
-    cache: LessonCache,
+    cache: TeacherCache,
     *,
     use_labels: bool,
     schedule: Schedule,
@@ -95,18 +95,20 @@ def train_first_stage(
     sizes = FirstStageSizes(
         len(embeddings), CONFIG.width, CONFIG.layers, first.outputs.shape[-1], first.outputs.ndim == 3, pairs
     )
-    labelled_batches = use_labels * len(job.train) / np.mean([len(lesson.outputs) for lesson in answered])
+    labelled_batches = use_labels * len(job.train) / np.mean([len(teacher_batch.outputs) for teacher_batch in answered])
     labelled_share = labelled_batches / (labelled_batches + CONFIG.answer_weight * len(answered))
     labelled_share = max(labelled_share, use_labels * CONFIG.least_labelled_share)
     labelled = _labelled_batches(job, generator, device)
     answers = (answered[index] for _ in count() for index in generator.permutation(len(answered)))
-    lessons = (next(labelled if generator.random() < labelled_share else answers) for _ in count())
+    teacher_batches = (next(labelled if generator.random() < labelled_share else answers) for _ in count())
 
-    def loss(stage: FirstStage, lesson: Lesson) -> Tensor:
-        outputs = stage(**lesson.inputs).float()
-        if not lesson.outputs.numel():
-            return task.label_loss(outputs[lesson.labels["rows"]], lesson.labels["values"])
-        return task.divergence(*(task.counted(logits, lesson.inputs) for logits in (outputs, lesson.outputs)))
+    def loss(stage: FirstStage, teacher_batch: TeacherBatch) -> Tensor:
+        outputs = stage(**teacher_batch.inputs).float()
+        if not teacher_batch.outputs.numel():
+            return task.label_loss(outputs[teacher_batch.labels["rows"]], teacher_batch.labels["values"])
+        return task.divergence(
+            *(task.counted(logits, teacher_batch.inputs) for logits in (outputs, teacher_batch.outputs))
+        )
 
     most_steps = CONFIG.most_epochs * max(len(answered) + labelled_batches, _FEWEST_BATCHES_IN_AN_EPOCH)
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
@@ -115,7 +117,7 @@ def train_first_stage(
         stage.words = words = _Words(embeddings, common.to(device))
         train(
             stage.to(device),
-            lessons,
+            teacher_batches,
             loss,
             rate=lambda done: CONFIG.rate * min(1.0, 2 * (1 - done)),
             steps=schedule.steps("first stage", deadline, most_steps),
@@ -125,18 +127,18 @@ def train_first_stage(
     return stage.eval().requires_grad_(False)
 
 
-def _without_hints(lesson: Lesson) -> Lesson:
-    return Lesson(lesson.inputs, lesson.outputs, {})
+def _without_hints(teacher_batch: TeacherBatch) -> TeacherBatch:
+    return TeacherBatch(teacher_batch.inputs, teacher_batch.outputs, {})
 
 
-def _labelled_batches(job: Job, generator: np.random.Generator, device: torch.device) -> Iterator[Lesson]:
+def _labelled_batches(job: Job, generator: np.random.Generator, device: torch.device) -> Iterator[TeacherBatch]:
     """The rows with their labels, without end. They are tokenized only once."""
-    labeller, seen = labeller_of(job, job.train), list[Lesson]()
+    labeller, seen = labeller_of(job, job.train), list[TeacherBatch]()
     assert labeller
     for batch, numbers in numbered_batches(job.train, job.encoder, generator, device):
         labels: Batch = labeller(batch, numbers)
         if labels:
-            seen.append(Lesson(batch, torch.empty(0), {}, labels))
+            seen.append(TeacherBatch(batch, torch.empty(0), {}, labels))
             yield seen[-1]
     while True:
         yield from (seen[index] for index in generator.permutation(len(seen)))

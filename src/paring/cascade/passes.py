@@ -13,7 +13,7 @@ from paring.backends.onnx.cascade import write_cascade, write_stage
 from paring.cascade.choice import Chain, Option, best_chain
 from paring.cascade.first_stage import train_first_stage
 from paring.cascade.path import ALWAYS, Point
-from paring.cascade.routing import Router
+from paring.cascade.routing import StageRouter
 from paring.ir.cascade import Cascade, Gate, Stage
 from paring.ir.first_stage import FirstStage
 from paring.ir.network import Network
@@ -30,7 +30,7 @@ from paring.train.schedule import Deadline
 
 
 @dataclass(frozen=True)
-class Config:
+class CascadeConfig:
     step: float = 1.05  # how much faster each candidate is than the one before
     timing_seconds: float = 0.2  # for each stage
     fewest_rows: int = 400  # of the validation set, however short the time
@@ -39,7 +39,7 @@ class Config:
     trusted_labels: float = 0.8  # the original's score on the labels, from which they stand in for its answers
 
 
-CONFIG = Config()
+CONFIG = CascadeConfig()
 _ADDING_UP = ("size", "memory", "latency_p95")  # budgets that every stage counts against
 
 
@@ -50,7 +50,7 @@ class Cascades:
         # A cascade buys mean speed alone, so it is never the mildest way to meet other budgets.
         wants_speed = not limits or any(name not in _ADDING_UP for name in limits)
         self.applies = allowed and wants_speed and run.job.task.decisions is not None
-        self.first_stage = self._recalled_first_stage()
+        self.first_stage = self._loaded_first_stage()
         self._files: dict[Stage, Path] = {}
         self._options: list[Option] = []
         self._original_ms = math.inf
@@ -61,7 +61,7 @@ class Cascades:
         return self.applies and self._run.job.task.decisions != "span" and self._embeddings is not None
 
     def train_first_stage(self, candidates: list[Candidate], deadline: Deadline) -> list[Candidate]:
-        run, cache = self._run, self._labelling.lessons.cache
+        run, cache = self._run, self._labelling.loader.cache
         if len(cache) and self._embeddings is not None:
             self.first_stage = train_first_stage(
                 run.job,
@@ -72,7 +72,9 @@ class Cascades:
                 deadline=deadline,
                 progress=run.progress,
             ).cpu()
-            run.journal.keep_tensors("first stage", self.first_stage.state_dict(), sizes=vars(self.first_stage.sizes))
+            run.checkpoint.save_tensors(
+                "first stage", self.first_stage.state_dict(), sizes=vars(self.first_stage.sizes)
+            )
         return candidates
 
     def first_stage_floor_used(self) -> float:
@@ -149,11 +151,11 @@ class Cascades:
         assert kind
         return Gate(kind, _deciding_tokens(encoder) if kind == "tags" and isinstance(encoder, TextEncoder) else None)
 
-    def _recalled_first_stage(self) -> FirstStage | None:
-        tensors = self._run.journal.recall_tensors("first stage")
+    def _loaded_first_stage(self) -> FirstStage | None:
+        tensors = self._run.checkpoint.load_tensors("first stage")
         if tensors is None:
             return None
-        stage = FirstStage(FirstStageSizes(**self._run.journal.fact("sizes")))
+        stage = FirstStage(FirstStageSizes(**self._run.checkpoint.fact("sizes")))
         stage.load_state_dict(tensors)
         return stage.eval().requires_grad_(False)
 
@@ -180,8 +182,8 @@ class Cascades:
         values = self._run.schedule.numbers(f"costs of {stage.name}", lambda: list(measure().values())) if names else []
         return dict(zip(names, values, strict=True))
 
-    def _router(self, chain: Chain, last: Candidate) -> Router:
-        return Router(self._run.job, self._gate, [stage.file for stage in chain.stages[:-1]], chain.exits, last)
+    def _router(self, chain: Chain, last: Candidate) -> StageRouter:
+        return StageRouter(self._run.job, self._gate, [stage.file for stage in chain.stages[:-1]], chain.exits, last)
 
     def _candidates(self, chain: Chain, last: Candidate) -> Iterator[Candidate]:
         router, milliseconds = self._router(chain, last), chain.stages[-1].mean_ms
@@ -190,7 +192,7 @@ class Cascades:
                 milliseconds = point.mean_ms
                 yield self._candidate(chain, point, router)
 
-    def _candidate(self, chain: Chain, point: Point, router: Router) -> Candidate:
+    def _candidate(self, chain: Chain, point: Point, router: StageRouter) -> Candidate:
         """Stages that no row can reach are left out, as far as a network is left to end with."""
         run, count = self._run, len(chain.stages)
         for number, threshold in enumerate(point.thresholds):

@@ -25,7 +25,7 @@ def numbered_feeds(encoder: Encoder, rows: Rows) -> Iterator[tuple[NDArray[np.in
     return ((numbers, encoded.feed(numbers)) for numbers in encoded.by_length(SERVING_TOKENS))
 
 
-class Router:
+class StageRouter:
     """Each of the early stages runs once on all rows. The `last` is a candidate itself, so its outputs are known."""
 
     def __init__(self, job: Job, gate: Gate, files: Sequence[Path], exits: Sequence[Exit], last: Candidate) -> None:

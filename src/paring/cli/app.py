@@ -333,15 +333,15 @@ def _make(
     from paring.pipeline.request import Request
     from paring.pipeline.result import made
     from paring.pipeline.run import run_request
-    from paring.report.measurements import Forecast
-    from paring.train.checkpoint import Journal
+    from paring.report.measurements import DryRun
+    from paring.train.checkpoint import Checkpoint
 
     with run_folder_of(output) as run_folder:
-        journal = Journal(run_folder / CHECKPOINTS)
-        with countdown(lambda: start - journal.spent, options.seconds) as progress:
-            request: Request[Any] = Request(model, data, eval_data, options, progress, journal, start)
+        checkpoint = Checkpoint(run_folder / CHECKPOINTS)
+        with countdown(lambda: start - checkpoint.spent, options.seconds) as progress:
+            request: Request[Any] = Request(model, data, eval_data, options, progress, checkpoint, start)
             outcome = forecast(request) if dry_run else made(run_request, request, output).report
-    if isinstance(outcome, Forecast):
+    if isinstance(outcome, DryRun):
         show_forecast(outcome, as_json)
         return
     show_report(outcome, output, run_folder, as_json)

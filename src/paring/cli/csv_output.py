@@ -13,7 +13,7 @@ import orjson
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from paring.serve.results import Results
+    from paring.serve.results import Predictions
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _SIGNED_NUMBER = re.compile(r"[+-][\d.,]*(?:[eE][+-]?\d+)?")
@@ -26,7 +26,7 @@ class _Lines(list[str]):
         self.append(line[:-2])
 
 
-def write_csv(chunks: Iterable["Results"]) -> None:
+def write_csv(chunks: Iterable["Predictions"]) -> None:
     """A line for each input row: empty cells where it held no input, and a blank line where it was one."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")

@@ -18,7 +18,7 @@ from rich.text import Text
 from paring.report import wording
 
 if TYPE_CHECKING:
-    from paring.report.measurements import Evaluation, Forecast, Report
+    from paring.report.measurements import DryRun, Evaluation, Report
     from paring.tuning.result import Tuning
 
 _LOG_EVERY_SECONDS = 20
@@ -107,7 +107,7 @@ def show_report(report: "Report", folder: Path, run_folder: Path, as_json: bool)
     )
 
 
-def show_forecast(forecast: "Forecast", as_json: bool) -> None:
+def show_forecast(forecast: "DryRun", as_json: bool) -> None:
     if as_json:
         show_json(forecast.to_dict())
     else:
@@ -145,7 +145,7 @@ def show_tuning(result: "Tuning", folder: Path, as_json: bool) -> None:
         show(Text("No trial kept to the limits.", "bold"))
     failed = result.errors
     show(
-        f"Stopped after {len(results.trials)} of {results.watch.max_trials} trials. {result.reason}",
+        f"Stopped after {len(results.trials)} of {results.monitor.max_trials} trials. {result.reason}",
         *(f"{len(failed)} failed. The last: {error}" for error in failed[-1:]),
         f"The study, its logs and the report are in {folder}.",
     )

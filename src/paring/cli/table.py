@@ -60,10 +60,10 @@ def fit(
 ) -> None:
     """Pretrain on all rows, and learn the target from the labelled ones."""
     given = dict(locals())
-    from paring.pipeline.table import Request, fit_file
+    from paring.pipeline.table import TableRequest, fit_file
 
     grouping = _grouping(group, no_group)
-    request = Request(
+    request = TableRequest(
         file, output, Settings.of(given), categorical or (), ignore or (), threads, seed, encoding, no_header, grouping
     )
     with _writing(output) as progress:
@@ -92,10 +92,10 @@ def pretrain(
 ) -> None:
     """Pretrain an encoder without labels, to embed rows or to fit several targets from."""
     given = dict(locals())
-    from paring.pipeline.table import Request, pretrain_file
+    from paring.pipeline.table import TableRequest, pretrain_file
 
     grouping = _grouping(group, no_group)
-    request = Request(
+    request = TableRequest(
         file, output, Settings.of(given), categorical or (), ignore or (), threads, seed, encoding, no_header, grouping
     )
     with _writing(output) as progress:

@@ -87,17 +87,17 @@ def most_lost(rows: int, floor: float, confidence: float) -> NDArray[np.int_]:
     highest_rate = min((1 - floor) / 2, 1.5 * _MOST_EXACT_GAINS / rows)
     gain_rates = highest_rate * np.linspace(0, 1, _GAIN_RATES) ** 2
     loss_rates = np.minimum((gain_rates + floor) / (1 - gain_rates), 1)  # among the rows that aren't gained
-    gain_chances = _binomial(gained[:, None], rows, gain_rates)  # (gained, rates)
+    gain_probabilities = _binomial(gained[:, None], rows, gain_rates)  # (gained, rates)
     others = rows - gained[:, None]
     passes = bdtr(np.maximum(limits, 0)[:, None], others, loss_rates) * (limits >= 0)[:, None]
-    error_rates = (gain_chances * passes).sum(0)
+    error_rates = (gain_probabilities * passes).sum(0)
     # At a rate where the score test alone is over, only outcomes that have no chance there may be added.
     allowed = np.maximum(1 - confidence, error_rates + 1e-9)
 
     for _ in range(2):
         possible = exact & (limits + gained < rows)
         following = limits + possible
-        added = gain_chances * _binomial(following[:, None], others, loss_rates)
+        added = gain_probabilities * _binomial(following[:, None], others, loss_rates)
         for count in np.argsort(-tango_score(following, gained, rows, floor), kind="stable"):
             if possible[count] and (error_rates + added[count] <= allowed).all():
                 error_rates += added[count]

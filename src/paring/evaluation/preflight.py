@@ -97,7 +97,7 @@ def _too_few_rows(judge: Judge, rows: Rows, strict: bool) -> str | None:
 def _uninformative(judge: Judge, rows: Rows, options: Options) -> str | None:
     """Why a model that ignores its input could pass, if it could."""
     task, metric, labels = judge.task, judge.metric, judge.labels
-    without_labels = f"give --metric {task.likeness().name}"
+    without_labels = f"give --metric {task.agreement().name}"
     # A loose floor is the user's choice, and no fault of the rows.
     floor = min(judge.floor, metric.floor)
     if isinstance(task, Generation):

@@ -58,7 +58,7 @@ def with_labels(rows: Rows, task: Task) -> tuple[Rows, Array | None]:
 
 @dataclass(frozen=True)
 class Judge:
-    """With `labels` of None, the metric is a likeness to the `original` outputs.
+    """With `labels` of None, the metric is a agreement with the `original` outputs.
 
     If there is a `doubt`, a sentence on why these rows can't tell a good candidate from a bad one, none holds.
     """

@@ -7,10 +7,10 @@ from itertools import pairwise
 from torch import Tensor, fx
 
 from paring.ir.capture.program import Batch
-from paring.ir.feed_forward import FeedForward, Layer
-from paring.ir.layers import Product, Sum
+from paring.ir.feed_forward import Branch, FeedForward
+from paring.ir.layers import Add, Layer
 from paring.ir.network import Network
-from paring.ir.quantized import IntegerProduct
+from paring.ir.quantized import QuantizedLayer
 from paring.ir.stack import Flow, Stack
 from paring.ir.trace import reachable
 
@@ -21,11 +21,11 @@ Stream = Tensor | Flow | None  # the one value that passes from block to block; 
 class Block:
     """A residual branch, or a layer on its own. It serves the network that it came from, and all its copies.
 
-    Whatever doesn't depend on a product, such as a mask, each block works out from the batch again.
+    Whatever doesn't depend on a layer, such as a mask, each block works out from the batch again.
     """
 
     graph: fx.Graph
-    products: dict[str, str]  # path to name, in the order in which they run
+    layers: dict[str, str]  # path to name, in the order in which they run
     sums: list[str]
     last: bool
 
@@ -49,27 +49,27 @@ def run_blocks(blocks: list[Block], network: Network, batch: Batch, stream: Stre
 
 
 def split_into_blocks(network: Network) -> list[Block]:
-    """Cut just before each product, wherever a single value carries all that earlier products have done."""
-    graph, products = _spelled_out(network)
-    carried = reachable(products, lambda node: node.users)
+    """Cut just before each layer, wherever a single value carries all that earlier layers have done."""
+    graph, layers = _spelled_out(network)
+    carried = reachable(layers, lambda node: node.users)
     nodes = [node for node in graph.nodes if node in carried]
     places = {node: place for place, node in enumerate(nodes)}
     # A part that runs twice must lie in one block, to be calibrated on all that it sees.
-    last_run = {path: places[node] for node, paths in products.items() for path in paths}
+    last_run = {path: places[node] for node, paths in layers.items() for path in paths}
     cuts: dict[int, tuple[int, fx.Node]] = {}
     live: set[fx.Node] = set()
     done = busy_until = 0
     for place, node in enumerate(nodes[:-1]):
         live = {it for it in (*live, node) if max(map(places.__getitem__, it.users)) > place}
-        done += node in products
-        busy_until = max([busy_until, *(last_run[path] for path in products.get(node, ()))])
-        if len(live) == 1 and busy_until <= place and done < len(products) and _gives_stream(*live):
+        done += node in layers
+        busy_until = max([busy_until, *(last_run[path] for path in layers.get(node, ()))])
+        if len(live) == 1 and busy_until <= place and done < len(layers) and _gives_stream(*live):
             cuts[done] = place + 1, min(live)
     bounds = [(0, None), *cuts.values(), (len(nodes) - 1, graph.output_node().all_input_nodes[0])]
     return [
-        _block(network, graph, set(nodes[start:end]), entry, exit, products, last=end == len(nodes) - 1)
+        _block(network, graph, set(nodes[start:end]), entry, exit, layers, last=end == len(nodes) - 1)
         for (start, entry), (end, exit) in pairwise(bounds)
-        if products and exit
+        if layers and exit
     ]
 
 
@@ -80,10 +80,10 @@ def _gives_stream(node: fx.Node) -> bool:
 
 
 def _spelled_out(network: Network) -> tuple[fx.Graph, dict[fx.Node, dict[str, str]]]:
-    """The graph for the first output, with a node for each sublayer; and each node's products."""
+    """The graph for the first output, with a node for each sublayer; and each node's layers."""
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
-    products: dict[fx.Node, dict[str, str]] = {}
+    layers: dict[fx.Node, dict[str, str]] = {}
     for node in network.body.graph.nodes:
         part = network.body.get_submodule(node.target) if node.op == "call_module" else None
         if node.op == "output":
@@ -92,29 +92,29 @@ def _spelled_out(network: Network) -> tuple[fx.Graph, dict[fx.Node, dict[str, st
             stack, arguments = graph.get_attr(node.target), tuple(copies[it] for it in node.all_input_nodes)
             for method, extra, paths in _stack_steps(part, f"body.{node.target}"):
                 copies[node] = graph.call_method(method, (stack, *arguments, *extra))
-                products[copies[node]], arguments = paths, (copies[node],)
+                layers[copies[node]], arguments = paths, (copies[node],)
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
-            if isinstance(part, Product | IntegerProduct):
-                products[copies[node]] = {f"body.{node.target}": node.meta["name"]}
+            if isinstance(part, Layer | QuantizedLayer):
+                layers[copies[node]] = {f"body.{node.target}": node.meta["name"]}
             elif isinstance(part, FeedForward):
-                products[copies[node]] = _layer_products(part, f"body.{node.target}", "neurons")
+                layers[copies[node]] = _branch_layers(part, f"body.{node.target}", "neurons")
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-    return graph, {node: products[node] for node in graph.nodes if products.get(node)}
+    return graph, {node: layers[node] for node in graph.nodes if layers.get(node)}
 
 
 def _stack_steps(stack: Stack, path: str) -> Iterator[tuple[str, tuple[int, ...], dict[str, str]]]:
     yield "enter", (), {f"{path}.entry": "into the narrowed stream"} if stack.entry else {}
-    for index, layer in enumerate(stack.sublayers):
-        front = "queries, keys and values" if layer.attends else "neurons"
-        yield "step", (index,), _layer_products(layer, f"{path}.layers.{index}", front) if layer.units else {}
+    for index, sublayer in enumerate(stack.sublayers):
+        front = "queries, keys and values" if sublayer.attends else "neurons"
+        yield "step", (index,), _branch_layers(sublayer, f"{path}.layers.{index}", front) if sublayer.units else {}
     yield "leave", (), {f"{path}.exit": "out of the narrowed stream"} if stack.exit else {}
 
 
-def _layer_products(layer: Layer, path: str, front: str) -> dict[str, str]:
-    names = {f"experts.{side}": name for side, name in layer.experts.products().items()} if layer.experts else {}
-    names = {side: f"{name} for {layer.name}" for side, name in (names | {"expand": front}).items()}
-    return {f"{path}.{side}": name for side, name in (names | {"project": layer.name}).items()}
+def _branch_layers(sublayer: Branch, path: str, front: str) -> dict[str, str]:
+    names = {f"experts.{side}": name for side, name in sublayer.experts.layers().items()} if sublayer.experts else {}
+    names = {side: f"{name} for {sublayer.name}" for side, name in (names | {"expand": front}).items()}
+    return {f"{path}.{side}": name for side, name in (names | {"project": sublayer.name}).items()}
 
 
 def _block(
@@ -123,7 +123,7 @@ def _block(
     own: set[fx.Node],
     entry: fx.Node | None,
     exit: fx.Node,
-    products: dict[fx.Node, dict[str, str]],
+    layers: dict[fx.Node, dict[str, str]],
     last: bool,
 ) -> Block:
     needed = reachable([exit], lambda node: [] if node is entry else node.all_input_nodes) - {entry}
@@ -136,7 +136,7 @@ def _block(
     calls = [f"body.{node.target}" for node in sorted(own) if node.op == "call_module"]
     return Block(
         graph,
-        {path: name for node in sorted(own) for path, name in products.get(node, {}).items()},
-        [path for path in calls if isinstance(network.get_submodule(path), Sum)],
+        {path: name for node in sorted(own) for path, name in layers.get(node, {}).items()},
+        [path for path in calls if isinstance(network.get_submodule(path), Add)],
         last,
     )

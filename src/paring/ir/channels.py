@@ -1,4 +1,4 @@
-"""Channels that can only go together, and taking them out of a network's products, constants and literal sizes."""
+"""Channels that can only go together, and taking them out of a network's layers, constants and literal sizes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -7,14 +7,14 @@ from fractions import Fraction
 import torch
 from torch import Tensor, fx, nn
 
-from paring.ir.layers import Convolution, Linear, Product
+from paring.ir.layers import Convolution, Layer, Linear
 
-# What lies along an axis: each bundle by name, with the places that one of its channels takes there.
+# What lies along an axis: each channel group by name, with the places that one of its channels takes there.
 Layout = tuple[tuple[str, Fraction], ...]
 
 
 @dataclass(frozen=True)
-class Bundle:
+class ChannelGroup:
     """Channels that are written, summed and read together. Each of its equal `parts` must keep as many units."""
 
     name: str
@@ -29,10 +29,10 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Coupling:
-    """Every place in a graph that holds a bundle's channels, or their number. Keys are names in the graph."""
+    """Every place in a graph that holds a channel group's channels, or their number. Keys are names in the graph."""
 
     free: dict[str, tuple[int, int]] = field(default_factory=dict)  # the size and parts of those that can be cut
-    writers: dict[str, Layout] = field(default_factory=dict)  # products, by their outputs
+    writers: dict[str, Layout] = field(default_factory=dict)  # layers, by their outputs
     readers: dict[str, Layout] = field(default_factory=dict)  # and by their inputs; depthwise ones only write
     constants: dict[str, tuple[int, Layout]] = field(default_factory=dict)  # with the axis
     shapes: dict[str, tuple[int, Layout]] = field(default_factory=dict)  # nodes that spell a size out, and which
@@ -48,7 +48,7 @@ def length(layout: Layout, widths: Mapping[str, int]) -> int:
 
 
 def places(layout: Layout, widths: Mapping[str, int], kept: Mapping[str, Tensor]) -> Tensor:
-    """Where the `kept` channels lie along the axis. Bundles that aren't named keep all of theirs."""
+    """Where the `kept` channels lie along the axis. Channel groups that aren't named keep all of theirs."""
     found, start = [], 0
     for name, scale in layout:
         channels = kept[name].cpu() if name in kept else torch.arange(widths[name])
@@ -58,7 +58,7 @@ def places(layout: Layout, widths: Mapping[str, int], kept: Mapping[str, Tensor]
     return torch.cat(found)
 
 
-def spread_out(weight: Tensor, groups: int) -> Tensor:
+def ungrouped(weight: Tensor, groups: int) -> Tensor:
     """A grouped convolution's weight as that of a plain one: (outputs, all inputs, ...), with zeros between groups."""
     if groups == 1:
         return weight
@@ -67,21 +67,21 @@ def spread_out(weight: Tensor, groups: int) -> Tensor:
 
 
 def gathered(weight: Tensor, groups: int) -> Tensor:
-    """The inverse of `spread_out`."""
+    """The inverse of `ungrouped`."""
     return torch.cat([rows.chunk(groups, 1)[group] for group, rows in enumerate(weight.chunk(groups))])
 
 
-def remade(product: Product, weight: Tensor, bias: Tensor, groups: int | None = None) -> Product:
-    """A product of the same kind with other weights."""
-    made: Product = Linear(weight, bias)
-    if isinstance(product, Convolution):
-        made = Convolution(weight, bias, replace(product.form, groups=groups or product.form.groups))
-    return made.requires_grad_(product.weight.requires_grad)
+def remade(layer: Layer, weight: Tensor, bias: Tensor, groups: int | None = None) -> Layer:
+    """A layer of the same kind with other weights."""
+    made: Layer = Linear(weight, bias)
+    if isinstance(layer, Convolution):
+        made = Convolution(weight, bias, replace(layer.form, groups=groups or layer.form.groups))
+    return made.requires_grad_(layer.weight.requires_grad)
 
 
 @torch.no_grad()
 def keep_channels(body: fx.GraphModule, coupling: Coupling, kept: Mapping[str, Tensor]) -> None:
-    """Leave these bundles with these channels, in rising order. Parts are replaced, and never changed."""
+    """Leave these channel groups with these channels, in rising order. Parts are replaced, and never changed."""
     before: dict[str, int] = body.meta["channels"]
     after = body.meta["channels"] = before | {name: len(channels) for name, channels in kept.items()}
 
@@ -92,15 +92,15 @@ def keep_channels(body: fx.GraphModule, coupling: Coupling, kept: Mapping[str, T
         written, read = coupling.writers.get(name, ()), coupling.readers.get(name, ())
         if not touched(written, read):
             continue
-        product = getattr(body, name)
-        weight, bias, groups = product.weight, product.bias, product.form.groups
+        layer = getattr(body, name)
+        weight, bias, groups = layer.weight, layer.bias, layer.form.groups
         if read:
-            weight = spread_out(weight, groups)[:, places(read, before, kept)]
+            weight = ungrouped(weight, groups)[:, places(read, before, kept)]
         if written:
             rows = places(written, before, kept)
             weight, bias = weight[rows], bias[rows]
         weight, groups = (gathered(weight, groups), groups) if read else (weight, len(weight) if groups > 1 else 1)
-        setattr(body, name, remade(product, weight, bias, groups))
+        setattr(body, name, remade(layer, weight, bias, groups))
     for name, (axis, layout) in coupling.constants.items():
         stored = getattr(body, name)
         setattr(body, name, stored.index_select(axis, places(layout, before, kept).to(stored.device)))

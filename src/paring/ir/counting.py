@@ -1,6 +1,6 @@
 """Counting a network's parameters."""
 
-from paring.ir.layers import Readout, Table
+from paring.ir.layers import EmbeddingTable, Readout
 from paring.ir.network import Network
 
 
@@ -10,11 +10,11 @@ def count_weights(network: Network, tables: bool) -> int:
     apart = [
         *variances,
         *network.find(Readout).values(),
-        *network.find(Table).values(),
+        *network.find(EmbeddingTable).values(),
         *map(network.get_submodule, network.ties().values()),
     ]
     count = sum(it.numel() for it in set(network.parameters()) - {it for part in apart for it in part.parameters()})
-    count += tables * sum(table.weight.numel() for table in network.find(Table).values())
+    count += tables * sum(table.weight.numel() for table in network.find(EmbeddingTable).values())
     count += tables * sum(share.numel() for shares in variances for share in shares)
     for stack, embeddings in network.embeddings().items():
         if stack.entry:  # it will be folded into the tables

@@ -1,4 +1,4 @@
-"""The parts of a decoder that lie between its products, and how they are found.
+"""The parts of a decoder that lie between its layers, and how they are found.
 
 For one token, calling an operator costs more than its work, so each part becomes as few as it can.
 """

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from paring.ir.layers import Table
+from paring.ir.layers import EmbeddingTable
 
 
 class Embeddings(nn.Module):
@@ -17,7 +17,7 @@ class Embeddings(nn.Module):
     gain: Tensor | None
     shift: Tensor
 
-    def __init__(self, tables: list[Table], norm: nn.LayerNorm) -> None:
+    def __init__(self, tables: list[EmbeddingTable], norm: nn.LayerNorm) -> None:
         super().__init__()
         self.tables = nn.ModuleList(tables)
         self.variances = nn.ParameterList()
@@ -35,11 +35,11 @@ class Embeddings(nn.Module):
 
     def weights(self) -> list[Tensor]:
         """The entries of each table, while all are still in float."""
-        return [table.weight.detach() for table in self.tables if isinstance(table, Table)]
+        return [table.weight.detach() for table in self.tables if isinstance(table, EmbeddingTable)]
 
     def fold(self, weights: list[Tensor], variances: list[Tensor], shift: Tensor) -> None:
         """Take the folded form, with for each table its entries (entries, width) and shares (entries, 1)."""
-        self.tables = nn.ModuleList(map(Table, weights))
+        self.tables = nn.ModuleList(map(EmbeddingTable, weights))
         self.variances = nn.ParameterList(nn.Parameter(share, requires_grad=False) for share in variances)
         self.gain, self.shift = None, shift
 

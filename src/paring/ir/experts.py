@@ -88,7 +88,7 @@ class Router(nn.Module):
 
 
 class Experts(nn.Module):
-    """What turns a layer's two products into a mixture. They stay whole, so they are quantized as any others are.
+    """What turns a layer's two layers into a mixture. They stay whole, so they are quantized as any others are.
 
     A skipped expert is replaced by its stand-in, a constant, and all of them together by `rest` of the summary.
     """
@@ -100,7 +100,7 @@ class Experts(nn.Module):
         self.stand_ins = nn.Parameter(torch.zeros(routing.experts, outputs))
         self.rest = Linear(torch.zeros(outputs, routing.rank))
 
-    def products(self) -> dict[str, str]:
+    def layers(self) -> dict[str, str]:
         """By their paths from here, what they are for, in the order in which they run."""
         names = {"router.summarise": "summary", "router.estimate": "router", "router.coarse": "coarse router"}
         return {path: name for path, name in names.items() if self.router.coarse or "coarse" not in path} | {

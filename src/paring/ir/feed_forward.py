@@ -41,19 +41,19 @@ class FeedForward(nn.Module):
         return outputs.unflatten(0, inputs.shape[:-1])
 
 
-Layer = FeedForward | Sublayer
+Branch = FeedForward | Sublayer
 
 
 @dataclass(frozen=True)
 class _Found:
-    layer: FeedForward
+    branch: FeedForward
     expand: fx.Node
     project: fx.Node
 
 
-def feed_forward_layers(network: Network) -> dict[str, Layer]:
+def feed_forward_layers(network: Network) -> dict[str, Branch]:
     """By their paths, in the order in which they run."""
-    found: dict[str, Layer] = {}
+    found: dict[str, Branch] = {}
     for node in network.body.graph.find_nodes(op="call_module"):
         part, path = network.body.get_submodule(node.target), f"body.{node.target}"
         if isinstance(part, FeedForward):
@@ -68,7 +68,7 @@ def predecessors(network: Network) -> dict[str, str]:
     """By name, the layer before each that works on the same tokens, and can hand its best experts on."""
     found = {it.name: it.follows for it in network.find(FeedForward).values() if it.follows}
     for stack in network.find(Stack).values():
-        for layers in (stack.sublayers[: stack.narrows_at], stack.sublayers[stack.narrows_at :]):
+        for layers in (stack.sublayers[: stack.first_only_from], stack.sublayers[stack.first_only_from :]):
             names = [it.name for it in layers if not it.attends and _is_wide(it)]
             found |= dict(zip(names[1:], names, strict=False))
     return found
@@ -82,16 +82,16 @@ def lift_feed_forwards(
     body = network.body
     trace = Trace(body, (value.to(network.device) for value in example.values()))
     found = list(_find(body, trace))
-    sizes = [_weights(it) for it in (*feed_forward_layers(network).values(), *(item.layer for item in found))]
+    sizes = [_weights(it) for it in (*feed_forward_layers(network).values(), *(item.branch for item in found))]
     if only is None:
-        only = [it.layer.name for it in found if _weights(it.layer) >= _LEAST_SHARE_OF_THE_LARGEST * max(sizes)]
+        only = [it.branch.name for it in found if _weights(it.branch) >= _LEAST_SHARE_OF_THE_LARGEST * max(sizes)]
     calls: list[tuple[_Found, fx.Node]] = []
-    for item in (it for it in found if it.layer.name in only):
+    for item in (it for it in found if it.branch.name in only):
         inputs = tuple(item.expand.all_input_nodes)
         if chained and calls and trace[calls[-1][0].project].shape[:-1] == trace[item.project].shape[:-1]:
-            item.layer.follows, inputs = calls[-1][0].layer.name, (*inputs, _hand_on(body, *calls[-1]))
-        name = re.sub(r"\W", "_", f"feed_forward_{item.layer.name}")
-        calls.append((item, replace(body, item.project, name, item.layer, inputs)))
+            item.branch.follows, inputs = calls[-1][0].branch.name, (*inputs, _hand_on(body, *calls[-1]))
+        name = re.sub(r"\W", "_", f"feed_forward_{item.branch.name}")
+        calls.append((item, replace(body, item.project, name, item.branch, inputs)))
     body.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     for item, _ in calls:
         for node in (item.expand, item.project):
@@ -100,23 +100,23 @@ def lift_feed_forwards(
 
 
 def _hand_on(body: fx.GraphModule, item: _Found, call: fx.Node) -> fx.Node:
-    item.layer.hands_on = True
+    item.branch.hands_on = True
     with body.graph.inserting_after(call):
         outputs = body.graph.call_function(torch.ops.aten.slice.Tensor, (call, -1, 0, -1))
     call.replace_all_uses_with(outputs, lambda user: user is not outputs)
     return call
 
 
-def _is_wide(layer: Layer) -> bool:
-    return layer.project.weight.shape[1] >= FEWEST_NEURONS
+def _is_wide(branch: Branch) -> bool:
+    return branch.project.weight.shape[1] >= FEWEST_NEURONS
 
 
-def _weights(layer: Layer) -> int:
-    return layer.expand.weight.numel() + layer.project.weight.numel()
+def _weights(branch: Branch) -> int:
+    return branch.expand.weight.numel() + branch.project.weight.numel()
 
 
 def _find(body: fx.GraphModule, trace: Trace) -> Iterator[_Found]:
-    """Each product is in at most one, so a plain stack of them is taken in pairs."""
+    """Each layer is in at most one, so a plain stack of them is taken in pairs."""
     calls = body.graph.find_nodes(op="call_module")
     counts = Counter(node.target for node in calls)
     free = {it for it in calls if counts[it.target] == 1 and isinstance(body.get_submodule(it.target), Linear)}
@@ -128,10 +128,10 @@ def _find(body: fx.GraphModule, trace: Trace) -> Iterator[_Found]:
         inside = region & reachable([expand], lambda node: node.users)
         closed = all(user in inside or user is project for node in inside for user in node.users)
         if closed and trace[expand].shape[:-1] == trace[project].shape[:-1] and trace[expand].ndim > 1:
-            layer = _read(body, trace, expand, project)
-            if layer and _is_wide(layer):
+            branch = _read(body, trace, expand, project)
+            if branch and _is_wide(branch):
                 free -= {expand, project}
-                yield _Found(layer, expand, project)
+                yield _Found(branch, expand, project)
 
 
 def _read(body: fx.GraphModule, trace: Trace, expand: fx.Node, project: fx.Node) -> FeedForward | None:

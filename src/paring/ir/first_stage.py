@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from paring.ir.quantized import IntegerTable
+from paring.ir.quantized import QuantizedEmbedding
 from paring.serve.cascade import FirstStageSizes
 
 UNPOOLED = -1e4  # what padding counts as in a maximum
@@ -17,7 +17,7 @@ class FirstStage(nn.Module):
         super().__init__()
         self.sizes, width = sizes, sizes.width
         blank = torch.zeros(sizes.vocabulary, width, dtype=torch.int8), torch.zeros(sizes.vocabulary, 1)
-        self.words: nn.Module = IntegerTable(*blank, torch.zeros(width), bits=8)
+        self.words: nn.Module = QuantizedEmbedding(*blank, torch.zeros(width), bits=8)
         self.sides = nn.Parameter(torch.zeros(2, width)) if sizes.pairs else None
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(sizes.layers + 1))
         self.convolutions = nn.ModuleList(nn.Linear(3 * width, width) for _ in range(sizes.layers))

@@ -1,4 +1,4 @@
-"""The float parts of a network: matrix products, convolutions, sums and tables."""
+"""The float parts of a network: linear layers, convolutions, sums and tables."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class Matrix:
-    """The form of a matrix product: channels come last, and the weight is (outputs, inputs)."""
+    """The form of a linear layer: channels come last, and the weight is (outputs, inputs)."""
 
     groups = 1
 
@@ -46,7 +46,7 @@ class Window:
         return view.movedim(1, inputs.ndim - 1)
 
 
-class Product(nn.Module):
+class Layer(nn.Module):
     """Inputs times a fixed weight, plus a bias."""
 
     form: Matrix | Window
@@ -60,11 +60,11 @@ class Product(nn.Module):
         return self.form(inputs, self.weight, self.bias)
 
 
-class Linear(Product):
+class Linear(Layer):
     form = Matrix()
 
 
-class Convolution(Product):
+class Convolution(Layer):
     """It holds the batch norm that followed it."""
 
     form: Window
@@ -74,7 +74,7 @@ class Convolution(Product):
         self.form = form
 
 
-class Sum(nn.Module):
+class Add(nn.Module):
     """Two feature maps added up, and the ReLU after that."""
 
     def __init__(self, relu: bool) -> None:
@@ -97,7 +97,7 @@ class Readout(nn.Module):
         return functional.linear(inputs, self.weight, self.bias)
 
 
-class Table(nn.Module):
+class EmbeddingTable(nn.Module):
     """An embedding table. It isn't trained, so that words the sample lacks keep their meaning."""
 
     weight: Tensor
@@ -108,7 +108,7 @@ class Table(nn.Module):
         self.register_buffer("weight", weight.detach())
         self.register_buffer("trained", None, persistent=False)
 
-    def thaw(self, trained: Tensor | None = None) -> None:
+    def unfreeze(self, trained: Tensor | None = None) -> None:
         """For a student of the user's own, whose table may be random. `trained` marks the entries that may change."""
         weight, self.trained = self.weight.clone(), trained
         del self.weight

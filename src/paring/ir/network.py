@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
-from paring.ir.channels import Bundle, Coupling, keep_channels
+from paring.ir.channels import ChannelGroup, Coupling, keep_channels
 from paring.ir.embeddings import Embeddings
-from paring.ir.layers import Linear, Table
-from paring.ir.quantized import INTEGER_PARTS
+from paring.ir.layers import EmbeddingTable, Linear
+from paring.ir.quantized import QUANTIZED_PARTS
 from paring.ir.stack import Stack, Sublayer
 from paring.serve.prompts import cache_inputs
 from paring.tasks.outputs import Outputs
@@ -59,27 +59,27 @@ class Network(nn.Module):
     def sublayers(self) -> Iterator[tuple[Sublayer, bool]]:
         """Each sublayer, and whether its output is for first tokens only."""
         for stack in self.find(Stack).values():
-            for index, layer in enumerate(stack.sublayers):
-                yield layer, index >= stack.narrows_at
+            for index, sublayer in enumerate(stack.sublayers):
+                yield sublayer, index >= stack.first_only_from
 
     def drop_readouts(self) -> None:
-        for layer, _ in self.sublayers():
-            layer.readout = None
+        for sublayer, _ in self.sublayers():
+            sublayer.readout = None
 
     @property
     def channels(self) -> dict[str, int]:
-        """How many each bundle has now."""
+        """How many each channel group has now."""
         return self.body.meta.get("channels", {})
 
-    def bundles(self) -> list[Bundle]:
+    def channel_groups(self) -> list[ChannelGroup]:
         """Those that can be cut."""
-        return [Bundle(name, self.channels[name] // it[0], *it) for name, it in self.coupling.free.items()]
+        return [ChannelGroup(name, self.channels[name] // it[0], *it) for name, it in self.coupling.free.items()]
 
-    def resize_bundles(self, channels: Mapping[str, int]) -> None:
-        """Leave these bundles with as many channels, whichever they are."""
+    def resize_channel_groups(self, channels: Mapping[str, int]) -> None:
+        """Leave these channel groups with as many channels, whichever they are."""
         kept = {
             it.name: it.first_channels(channels[it.name])
-            for it in self.bundles()
+            for it in self.channel_groups()
             if channels.get(it.name, it.units * it.size) != it.units * it.size
         }
         if kept:
@@ -87,20 +87,20 @@ class Network(nn.Module):
 
     @property
     def is_quantized(self) -> bool:
-        return any(isinstance(part, INTEGER_PARTS) for part in self.modules())
+        return any(isinstance(part, QUANTIZED_PARTS) for part in self.modules())
 
     def word_table(self, vocabulary: int) -> Tensor | None:
         """(vocabulary, width): the float embedding table that has an entry for each token, if there is one."""
-        tables = [table.weight for table in self.find(Table).values() if len(table.weight) >= vocabulary]
+        tables = [table.weight for table in self.find(EmbeddingTable).values() if len(table.weight) >= vocabulary]
         return min(tables, key=len)[:vocabulary] if tables else None
 
     def ties(self) -> dict[str, str]:
-        """The float tables that are also a product's weight, and that product."""
+        """The float tables that are also a layer's weight, and that layer."""
         return {
             path: other
-            for path, table in self.find(Table).items()
-            for other, product in self.find(Linear).items()
-            if torch.equal(table.weight, product.weight)
+            for path, table in self.find(EmbeddingTable).items()
+            for other, layer in self.find(Linear).items()
+            if torch.equal(table.weight, layer.weight)
         }
 
     def embeddings(self) -> dict[Stack, Embeddings]:
@@ -125,7 +125,7 @@ class Network(nn.Module):
         """A copy in which each integer part is the float one with the same values."""
         network = self.copy()
         for path, part in network.find(nn.Module).items():
-            if isinstance(part, INTEGER_PARTS):
+            if isinstance(part, QUANTIZED_PARTS):
                 network.set_submodule(path, part.to_float())
         return network
 

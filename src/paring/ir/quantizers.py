@@ -22,7 +22,7 @@ class _Through(torch.autograd.Function):
         return gradient, None
 
 
-class _OnGrid(torch.autograd.Function):
+class _FakeQuantize(torch.autograd.Function):
     """clip(round(x / step)) * step, with no gradient to x where it is clipped (Esser et al., LSQ).
 
     Written out, since autograd would take three times as many passes over the activations.
@@ -45,25 +45,30 @@ class _OnGrid(torch.autograd.Function):
         return inside, to_log_scale, to_zero, None, None
 
 
-class Range(nn.Module):
-    """Activations on a fixed grid, (code - zero) x scale, so that a row's answer can't depend on its batch.
+class ActivationQuantizer(nn.Module):
+    """Activations on a fixed grid, (integer - zero) x scale, so that a row's answer can't depend on its batch.
 
-    `spread` makes some channels' steps longer than others'; it is shaped to broadcast over the activations.
+    `channel_scale` makes some channels' steps longer than others'; it is shaped to broadcast over the activations.
     With a `peak`, a token whose highest value is above that gets a grid as many times as wide. So a few tokens with
     huge activations don't make the steps of all others coarse.
     """
 
-    spread: Tensor | None
+    channel_scale: Tensor | None
     peak: Tensor | None
 
     def __init__(
-        self, bits: int, log_scale: Tensor, offset: Tensor, spread: Tensor | None = None, peak: Tensor | None = None
+        self,
+        bits: int,
+        log_scale: Tensor,
+        offset: Tensor,
+        channel_scale: Tensor | None = None,
+        peak: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.bits = bits
         self.log_scale = nn.Parameter(log_scale)
         self.offset = nn.Parameter(offset)  # in steps
-        self.register_buffer("spread", spread)
+        self.register_buffer("channel_scale", channel_scale)
         self.register_buffer("peak", peak)
 
     @property
@@ -74,14 +79,14 @@ class Range(nn.Module):
         return self.log_scale.exp()
 
     def step(self) -> Tensor:
-        return self.scale() if self.spread is None else self.scale() * self.spread
+        return self.scale() if self.channel_scale is None else self.scale() * self.channel_scale
 
     def zero(self) -> Tensor:
         return through(self.offset, self.offset.detach().round().clamp(0, self.top))
 
     def forward(self, inputs: Tensor) -> Tensor:
         step = self.step() if self.peak is None else self.step() * token_gains(inputs, self.peak)
-        return _OnGrid.apply(inputs, self.log_scale, self.zero(), step.detach(), self.top)
+        return _FakeQuantize.apply(inputs, self.log_scale, self.zero(), step.detach(), self.top)
 
 
 def token_gains(inputs: Tensor, peak: Tensor) -> Tensor:
@@ -108,9 +113,9 @@ def round_groups(inputs: Tensor, bits: int, group: int) -> Tensor:
     return through(inputs, steps.mul_(scale).flatten(-2)[..., : inputs.shape[-1]])
 
 
-def to_nibbles(codes: Tensor) -> Tensor:
-    """Codes from 0 to 15, two to a byte along the last axis, low half first."""
-    pairs = in_groups(codes.to(torch.uint8), 2)
+def to_nibbles(integers: Tensor) -> Tensor:
+    """Integers from 0 to 15, two to a byte along the last axis, low half first."""
+    pairs = in_groups(integers.to(torch.uint8), 2)
     return pairs[..., 0] | pairs[..., 1] << 4
 
 

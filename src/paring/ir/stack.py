@@ -12,7 +12,7 @@ from paring.ir.layers import Linear, Readout
 
 # CPU matrix kernels are compiled for each shape, so token counts are rounded up to a few shapes.
 _TOKEN_MULTIPLE = 64
-# Up to this length, plain products beat torch's fused attention on a CPU, most of all in the backward pass.
+# Up to this length, plain layers beat torch's fused attention on a CPU, most of all in the backward pass.
 _SHORT_LENGTH = 128
 
 
@@ -157,12 +157,12 @@ class Stack(nn.Module):
 
     @property
     def sublayers(self) -> list[Sublayer]:
-        return [layer for layer in self.layers if isinstance(layer, Sublayer)]
+        return [sublayer for sublayer in self.layers if isinstance(sublayer, Sublayer)]
 
     @property
-    def narrows_at(self) -> int:
+    def first_only_from(self) -> int:
         """The sublayer from which on only first tokens are computed; past the end if there is none."""
-        mixing = [index for index, layer in enumerate(self.sublayers) if layer.attends and layer.units]
+        mixing = [index for index, sublayer in enumerate(self.sublayers) if sublayer.attends and sublayer.units]
         return mixing[-1] if self.first_only and mixing else len(self.layers)
 
     def forward(self, padded: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -184,8 +184,8 @@ class Stack(nn.Module):
         return Flow(stream, packing)
 
     def step(self, flow: Flow, index: int) -> Flow:
-        return Flow(self.layers[index](*flow, index == self.narrows_at), flow.packing)
+        return Flow(self.layers[index](*flow, index == self.first_only_from), flow.packing)
 
     def leave(self, flow: Flow) -> Tensor:
         stream = (self.exit(flow.values) if self.exit else flow.values).float()
-        return stream[:, None] if self.narrows_at < len(self.layers) else flow.packing.pad(stream)
+        return stream[:, None] if self.first_only_from < len(self.layers) else flow.packing.pad(stream)

@@ -12,13 +12,13 @@ from paring.ir.experts import Experts
 from paring.ir.feed_forward import FEWEST_NEURONS, feed_forward_layers, lift_feed_forwards
 from paring.ir.network import Network
 from paring.ir.recording import marking
-from paring.moe.convert import measure_harm, routing_of, share_out, split_network
+from paring.moe.convert import measure_sensitivity, routing_of, share_out, split_network
 from paring.moe.dispatch import choose_dispatch
 from paring.moe.refine import measure_use, refine
 from paring.moe.routers import router_cost
 from paring.moe.samples import sample_inputs
 from paring.moe.skips import make_up_for_skips
-from paring.moe.split import Wish, neurons_of
+from paring.moe.split import SplitConfig, neurons_of
 from paring.options import ExpertOptions
 from paring.passes import describe
 from paring.passes.candidate import Candidate
@@ -26,8 +26,8 @@ from paring.passes.job import typical_feed
 from paring.passes.run import Run
 from paring.report.measurements import Mixture
 from paring.train.devices import run_network
-from paring.train.learning_rates import thawed
-from paring.train.loader import Lessons, new_batches, shuffled_batches
+from paring.train.learning_rates import unfrozen
+from paring.train.loader import TeacherLoader, new_batches, shuffled_batches
 from paring.train.schedule import Deadline
 from paring.train.teacher import Teacher
 
@@ -43,7 +43,7 @@ class Splitter:
     def __init__(self, run: Run, options: ExpertOptions) -> None:
         job, original, device = run.job, run.original, run.device
         self._job, self._options, self._progress = job, options, run.progress
-        self._run, self._journal = run, run.journal
+        self._run, self._checkpoint = run, run.checkpoint
         if original.network.find(Experts):
             raise InputError(f"{job.source.origin.name} already has experts. Start from the dense model.")
         self.dense = original.network.copy(sharing=original.network)
@@ -69,8 +69,8 @@ class Splitter:
         return Candidate(name="dense, exact savings", network=network, export=lambda: self._run.export(network))
 
     def split(self, _: list[Candidate], deadline: Deadline) -> list[Candidate]:
-        network, steps = self._journal.recall("mixture") or self.converted(deadline), list[str]()
-        self._journal.keep({"mixture": network})
+        network, steps = self._checkpoint.load("mixture") or self.converted(deadline), list[str]()
+        self._checkpoint.save({"mixture": network})
         started, job = time.monotonic(), self._job
         self._progress("Timing the ways to run the experts")
         samples = sample_inputs(self.dense, self._sample[:1])
@@ -103,41 +103,45 @@ class Splitter:
         number = int(np.clip(affordable / _CALIBRATING_PASSES, _SAMPLE_BATCHES, _MOST_BATCHES))
         batches = list(islice(new_batches(job.train, job.encoder, self.dense, self._generator), number))
         few = list(self.served_tokens().values())[0 if not self.dense.caches else -1] <= _FEW_TOKENS
-        wish = Wish(options.active, options.router, options.expert_size or (_SIZE_FOR_FEW if few else _SIZE_FOR_MANY))
-        network, splits = split_network(self.dense, wish, batches, options.seed, self._progress)
+        config = SplitConfig(
+            options.active, options.router, options.expert_size or (_SIZE_FOR_FEW if few else _SIZE_FOR_MANY)
+        )
+        network, splits = split_network(self.dense, config, batches, options.seed, self._progress)
         if options.active == 1:
             return network
         held_out = self._held_out[: max(2, number // 6)]
         probed = self._held_out[: int(np.clip(_SENSITIVITY_SHARE * deadline.left() / (each * len(splits)), 1, 4))]
-        harm = measure_harm(network, self.dense, job.task, probed, self._progress)
+        sensitivity = measure_sensitivity(network, self.dense, job.task, probed, self._progress)
         # The sensitivities rest on few rows, so they are trusted only as far as they help on others.
         shares = {trust: network.copy(sharing=network) for trust in (0.5, 1.0)}
         for trust, trial in shares.items():
-            share_out(trial, options.active, splits, {path: max(it, 0.0) ** trust for path, it in harm.items()})
+            share_out(trial, options.active, splits, {path: max(it, 0.0) ** trust for path, it in sensitivity.items()})
         network = min([network, *shares.values()], key=self._run.validation.divergence)
         make_up_for_skips(network, self.dense, batches, held_out, self._progress)
         return network
 
     def _refined(self, network: Network, deadline: Deadline) -> tuple[Network, list[str]]:
         job, options, teacher = self._job, self._options, self._teacher
-        done = self._journal.fact("refining") or 0.0
+        done = self._checkpoint.fact("refining") or 0.0
         deadline = Deadline.after(min(deadline.left(), options.refine_seconds * (1.001 - done)))
         if deadline.left() < 30 * self._run.seconds_per_batch:
             self._run.notes.append("Nothing was refined: the time left no room for it. Allow more.")
             return network, []
-        student = thawed(network)
-        teacher.enrol(student)
+        student = unfrozen(network)
+        teacher.attach(student)
         steps = self._run.schedule.steps(
             "refining", deadline, _USUAL_STEPS if options.refine is None else math.inf, done
         )
-        keeping = self._journal.keeping("refining", {"mixture": student}, steps, self._progress)
-        with closing(Lessons(teacher, job.train, job.encoder, options.seed + int(self._journal.spent))) as lessons:
-            gained = refine(student, lessons, error=self._run.validation.divergence, steps=steps, progress=keeping)
+        saving = self._checkpoint.saving("refining", {"mixture": student}, steps, self._progress)
+        with closing(
+            TeacherLoader(teacher, job.train, job.encoder, options.seed + int(self._checkpoint.spent))
+        ) as loader:
+            gained = refine(student, loader, error=self._run.validation.divergence, steps=steps, progress=saving)
         if not gained and not done:
             self._run.notes.append("Refining gained nothing on the held-out rows, so the computed mixture is kept.")
             return network, []
         student.drop_readouts()
-        return student, [f"The model and its routers were then refined on {lessons.count:,} batches, without labels."]
+        return student, [f"The model and its routers were then refined on {loader.count:,} batches, without labels."]
 
     def _described(self, network: Network) -> list[Mixture]:
         uses, found = measure_use(network, self._held_out[:_SAMPLE_BATCHES]), []

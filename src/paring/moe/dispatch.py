@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from paring.backends.onnx.builder import Builder
-from paring.backends.onnx.experts import branch, can_fuse
+from paring.backends.onnx.experts import can_fuse, feed_forward_branch
 from paring.backends.onnx.exporter import save
-from paring.ir.feed_forward import Layer, feed_forward_layers
+from paring.ir.feed_forward import Branch, feed_forward_layers
 from paring.ir.network import Network
 from paring.serve.session import Feed, Session
 from paring.serve.timing import time_in_turns
@@ -23,7 +23,7 @@ _SECONDS = 1.0
 
 
 @torch.no_grad()
-def session_of(layers: Sequence[Layer], file: Path, threads: int | None) -> Session:
+def session_of(layers: Sequence[Branch], file: Path, threads: int | None) -> Session:
     """Each layer reads an input of its own, named by its number."""
     inputs = [
         ir.val(str(index), ir.DataType.FLOAT, [f"tokens {index}", layer.expand.weight.shape[1]])
@@ -31,7 +31,7 @@ def session_of(layers: Sequence[Layer], file: Path, threads: int | None) -> Sess
     ]
     build = Builder.reading(*inputs)
     outputs = [
-        branch(build, layer, tokens, build.op("Expand", 0, build.op("Shape", tokens, end=1)))[0]
+        feed_forward_branch(build, layer, tokens, build.op("Expand", 0, build.op("Shape", tokens, end=1)))[0]
         for layer, tokens in zip(layers, inputs, strict=True)
     ]
     return Session(save(build.model(*outputs), file), threads, takes_turns=True)
@@ -49,7 +49,7 @@ def feeds_of(samples: Sequence[Tensor], counts: Sequence[int]) -> list[Feed]:
     ]
 
 
-def set_fused(layers: Iterable[Layer], fused: bool) -> None:
+def set_fused(layers: Iterable[Branch], fused: bool) -> None:
     for layer in layers:
         assert layer.experts
         layer.experts.routing = replace(layer.experts.routing, fused=fused and can_fuse(layer))
@@ -58,7 +58,7 @@ def set_fused(layers: Iterable[Layer], fused: bool) -> None:
 def choose_dispatch(
     network: Network, samples: Mapping[str, Tensor], counts: Mapping[str, int], threads: int | None, scratch: Path
 ) -> None:
-    """The runtime's own operator, or a gather and two products for each expert: whichever is faster here.
+    """The runtime's own operator, or a gather and two layers for each expert: whichever is faster here.
 
     Layers that get as many tokens in a call are timed together.
     """

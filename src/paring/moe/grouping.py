@@ -17,7 +17,7 @@ def group_neurons(effects: Tensor, estimates: Tensor, routing: Routing, generato
     is on for most of its effect. The shared expert is on for all of it, so it gets those that fit nowhere.
     """
     room = torch.tensor([routing.size] * routing.experts + [routing.shared], device=effects.device)
-    homes = _by_likeness(estimates, effects.sum(0), room, generator)
+    homes = _by_similarity(estimates, effects.sum(0), room, generator)
     for _ in range(_ROUNDS):
         on = _picks(estimates, homes, routing).to(effects.dtype)
         homes = balanced(effects.T @ functional.pad(on, (0, 1), value=1), room)
@@ -46,7 +46,7 @@ def _picks(estimates: Tensor, homes: Tensor, routing: Routing) -> Tensor:
     return highest(estimates @ members, routing.active)
 
 
-def _by_likeness(estimates: Tensor, totals: Tensor, room: Tensor, generator: torch.Generator) -> Tensor:
+def _by_similarity(estimates: Tensor, totals: Tensor, room: Tensor, generator: torch.Generator) -> Tensor:
     """A start: balanced k-means on when the neurons fire, with the strongest of them shared."""
     routed = totals.argsort()[: len(totals) - int(room[-1])]
     patterns = estimates[:, routed].sqrt().T

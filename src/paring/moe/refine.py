@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from paring.ir.experts import Experts, block_sums, highest
 from paring.ir.network import Network
-from paring.train.cache import Lesson
+from paring.train.cache import TeacherBatch
 from paring.train.learning_rates import PRETRAINED_RATE, rates_of
-from paring.train.loader import Lessons
+from paring.train.loader import TeacherLoader
 from paring.train.loop import Progress
 from paring.train.retrain import retrain
 from paring.train.schedule import Steps
@@ -74,7 +74,7 @@ def router_loss(experts: Experts, choice: Choice) -> Tensor:
 
 
 def refine(
-    network: Network, lessons: Lessons, *, error: Callable[[Network], float], steps: Steps, progress: Progress
+    network: Network, loader: TeacherLoader, *, error: Callable[[Network], float], steps: Steps, progress: Progress
 ) -> bool:
     """Train in place, and keep the state with the lowest `error`. False if that is the first."""
     usual = rates_of(network, PRETRAINED_RATE)
@@ -82,14 +82,14 @@ def refine(
     for experts in network.find(Experts).values():
         rates |= {it: _ROUTER_STEP * float(it.detach().abs().median()) for it in experts.router.parameters()}
 
-    def loss(lesson: Lesson) -> Tensor:
+    def loss(batch: TeacherBatch) -> Tensor:
         with _choices(network) as choices:
-            imitation = lessons.teacher.loss(network, lesson)
+            imitation = loader.teacher.loss(network, batch)
         return imitation + 0.1 * torch.stack([router_loss(*both) for both in choices.items()]).mean()
 
     return retrain(
         network,
-        lessons,
+        loader,
         loss,
         error=partial(error, network),
         rates=rates,

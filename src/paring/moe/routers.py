@@ -16,14 +16,14 @@ _PRIOR_TOKENS = 8  # an offset that rests on few tokens is drawn towards zero
 
 
 @dataclass(frozen=True)
-class Spread:
+class Whitening:
     """A layer's inputs, as a mean and a square root of their covariance."""
 
     mean: Tensor
     root: Tensor
 
     @classmethod
-    def of(cls, inputs: Tensor) -> "Spread":
+    def of(cls, inputs: Tensor) -> "Whitening":
         centred = inputs - inputs.mean(0)
         covariance = centred.T @ centred / len(inputs)
         variances = covariance.diagonal()
@@ -31,21 +31,21 @@ class Spread:
         return cls(inputs.mean(0), torch.linalg.cholesky(covariance))
 
 
-def low_rank(weight: Tensor, bias: Tensor, spread: Spread, worth: Tensor, rank: int) -> tuple[Linear, Linear]:
-    """Two thin products that together come closest to this one, on such inputs. Each row counts by its `worth`.
+def low_rank(weight: Tensor, bias: Tensor, whitening: Whitening, worth: Tensor, rank: int) -> tuple[Linear, Linear]:
+    """Two thin layers that together come closest to this one, on such inputs. Each row counts by its `worth`.
 
     The first gives the directions that move the outputs most, strongest first, each with a variance of 1.
     """
-    whitened = weight @ spread.root
+    whitened = weight @ whitening.root
     weighed = torch.nn.functional.normalize(whitened) * worth[:, None]
     directions = torch.linalg.eigh(weighed.T @ weighed).eigenvectors[:, -rank:].flip(1)
-    first = torch.linalg.solve_triangular(spread.root.T, directions, upper=True).T
-    return Linear(first, -first @ spread.mean), Linear(whitened @ directions, bias + weight @ spread.mean)
+    first = torch.linalg.solve_triangular(whitening.root.T, directions, upper=True).T
+    return Linear(first, -first @ whitening.mean), Linear(whitened @ directions, bias + weight @ whitening.mean)
 
 
-def fill(router: Router, weight: Tensor, bias: Tensor, spread: Spread, worth: Tensor, gains: Tensor) -> None:
+def fill(router: Router, weight: Tensor, bias: Tensor, whitening: Whitening, worth: Tensor, gains: Tensor) -> None:
     """From the rows of the routed neurons."""
-    router.summarise, router.estimate = low_rank(weight, bias, spread, worth, len(router.summarise.weight))
+    router.summarise, router.estimate = low_rank(weight, bias, whitening, worth, len(router.summarise.weight))
     router.gains = gains
     if router.coarse:
         leading = router.estimate.weight[:, : router.coarse.weight.shape[1]]

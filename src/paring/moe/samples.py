@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from paring.ir.blocks import Block
 from paring.ir.capture.program import Batch
-from paring.ir.feed_forward import Layer, feed_forward_layers
+from paring.ir.feed_forward import Branch, feed_forward_layers
 from paring.ir.network import Network
 from paring.ir.recording import marking
 from paring.ir.stack import Stack
@@ -31,7 +31,7 @@ def first_tokens(network: Network) -> Iterator[dict[nn.Module, Tensor]]:
 
     with ExitStack() as markers:
         for stack in network.find(Stack).values():
-            for layer in stack.sublayers[: stack.narrows_at] if stack.first_only else ():
+            for layer in stack.sublayers[: stack.first_only_from] if stack.first_only else ():
                 markers.enter_context(layer.register_forward_pre_hook(mark))
         yield found
 
@@ -42,8 +42,8 @@ def sample_inputs(network: Network, batches: list[Batch]) -> dict[str, Tensor]:
     seen: dict[str, list[Tensor]] = defaultdict(list)
     layers, steps = feed_forward_layers(network), dict[str, int]()
 
-    def mark(firsts: Mapping[nn.Module, Tensor], product: str, inputs: Tensor, _: Tensor) -> None:
-        path = product.removesuffix(".expand")
+    def mark(firsts: Mapping[nn.Module, Tensor], layer: str, inputs: Tensor, _: Tensor) -> None:
+        path = layer.removesuffix(".expand")
         step = steps.setdefault(path, 1 + len(inputs) * len(batches) // (2 * _KEPT_TOKENS))
         chosen = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))[::step]
         seen[path].append(inputs[chosen])
@@ -57,5 +57,5 @@ def sample_inputs(network: Network, batches: list[Batch]) -> dict[str, Tensor]:
     return {path: torch.cat(parts) for path, parts in seen.items()}
 
 
-def layers_in(block: Block, layers: Mapping[str, Layer]) -> list[str]:
-    return [path for path in layers if f"{path}.expand" in block.products]
+def layers_in(block: Block, layers: Mapping[str, Branch]) -> list[str]:
+    return [path for path in layers if f"{path}.expand" in block.layers]

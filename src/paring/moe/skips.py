@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paring.ir.blocks import Block, split_into_blocks
 from paring.ir.capture.program import Batch
-from paring.ir.feed_forward import Layer, feed_forward_layers
+from paring.ir.feed_forward import Branch, feed_forward_layers
 from paring.ir.network import Network
 from paring.ir.recording import arguments_of, input_of
 from paring.moe.samples import FIRST_TOKENS_SHARE, first_tokens, layers_in
@@ -22,17 +22,17 @@ from paring.train.loop import Progress
 def make_up_for_skips(
     network: Network, dense: Network, batches: list[Batch], held_out: list[Batch], progress: Progress
 ) -> None:
-    """Fit each layer's last product, stand-ins and rest, in place.
+    """Fit each layer's last layer, stand-ins and rest, in place.
 
     Each sees the inputs that the mixture really gives it, and so also makes up for the errors before it. Only as much
     of a fit is applied as helps on the `held_out` batches: a few images give many tokens, but little variety.
     """
-    pair, layers, twins = Pair(network, dense), feed_forward_layers(network), feed_forward_layers(dense)
+    pair, layers, dense_layers = Pair(network, dense), feed_forward_layers(network), feed_forward_layers(dense)
     samples, judges, blocks = list(map(Sample, batches)), list(map(Sample, held_out)), split_into_blocks(dense)
     for index, block in enumerate(blocks, 1):
         progress(f"Making up for skipped experts in block {index} of {len(blocks)}")
         for path in layers_in(block, layers):
-            observe, moments = partial(_observe, pair, block, layers[path], twins[path]), None
+            observe, moments = partial(_observe, pair, block, layers[path], dense_layers[path]), None
             for features, misses, weights in map(observe, samples):
                 moments = moments or Moments(features, misses.shape[1])
                 with mixed_precision(dense.device):
@@ -47,13 +47,15 @@ def make_up_for_skips(
             pair.advance(block, [] if block.last else samples + judges)
 
 
-def _observe(pair: Pair, block: Block, layer: Layer, twin: Layer, sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
-    """For each token, what the layer's output is made from, how far it misses the twin's, and its weight."""
+def _observe(
+    pair: Pair, block: Block, layer: Branch, float_model: Branch, sample: Sample
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each token, what the layer's output is made from, how far it misses the float model's, and its weight."""
     experts, neurons = layer.experts, neurons_of(layer)
     assert experts
-    with mixed_precision(pair.twin.device), first_tokens(pair.network) as firsts:
-        theirs = input_of(twin.expand, partial(block, pair.twin, sample.batch, sample.twin_stream))
-        wanted = twin.project(neurons(twin.expand(theirs)))
+    with mixed_precision(pair.float_model.device), first_tokens(pair.network) as firsts:
+        theirs = input_of(float_model.expand, partial(block, pair.float_model, sample.batch, sample.float_stream))
+        wanted = float_model.project(neurons(float_model.expand(theirs)))
         inputs, *_, previous = arguments_of(experts, partial(block, pair.network, sample.batch, sample.stream))
         summary, on, _ = experts.route(inputs, previous)
         values, off = experts.masked(neurons(layer.expand(inputs)), on), (~on).to(summary.dtype)
@@ -76,7 +78,7 @@ def _fit(moments: Moments, neurons: int) -> tuple[Tensor, Tensor]:
     return change, miss - mean @ change
 
 
-def _apply(layer: Layer, change: Tensor, shift: Tensor) -> None:
+def _apply(layer: Branch, change: Tensor, shift: Tensor) -> None:
     experts = layer.experts
     assert experts
     weight, stand_ins, rest = change.split(

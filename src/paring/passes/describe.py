@@ -8,27 +8,29 @@ from paring.ir.cascade import Cascade
 from paring.ir.counting import count_weights
 from paring.ir.experts import Experts
 from paring.ir.first_stage import FirstStage
-from paring.ir.layers import Product, Window
+from paring.ir.layers import Layer, Window
 from paring.ir.network import Network
-from paring.ir.quantized import IntegerProduct, IntegerTable, TiedTable
+from paring.ir.quantized import QuantizedEmbedding, QuantizedLayer, TiedEmbedding
 from paring.ir.sparse_weights import is_sparse
 from paring.ir.stack import Stack
-from paring.report.measurements import Layer, Module
+from paring.report.measurements import LayerCut, Module
 from paring.serve.precision import Precision
 from paring.train.teacher import Mix
 
 
-def layers(original: Network, compressed: Network) -> list[Layer]:
-    bundles = [
-        Layer(it.name, "heads" if it.size > 1 else "channels", it.units, compressed.channels[it.name] // it.size, 1, 1)
-        for it in original.bundles()
+def layers(original: Network, compressed: Network) -> list[LayerCut]:
+    channel_groups = [
+        LayerCut(
+            it.name, "heads" if it.size > 1 else "channels", it.units, compressed.channels[it.name] // it.size, 1, 1
+        )
+        for it in original.channel_groups()
     ]
     return [
-        Layer(
+        LayerCut(
             before.name, "heads" if before.attends else "neurons", before.units, after.units, before.width, after.width
         )
         for (before, _), (after, _) in zip(original.sublayers(), compressed.sublayers(), strict=True)
-    ] + bundles
+    ] + channel_groups
 
 
 def distilling(mix: Mix, student: str | None, lessons: int) -> list[str]:
@@ -38,7 +40,7 @@ def distilling(mix: Mix, student: str | None, lessons: int) -> list[str]:
 
 
 def parameters(original: Network, compressed: Network) -> str:
-    zeros = sum(int((it.weight == 0).sum()) for it in compressed.find(Product).values() if is_sparse(it.weight))
+    zeros = sum(int((it.weight == 0).sum()) for it in compressed.find(Layer).values() if is_sparse(it.weight))
     before, after = (count_weights(network, tables=True) for network in (original, compressed))
     left_out = f" The file leaves {zeros:,} zeros out. They are put back on loading, so they save no time or memory."
     return f"It has {after - zeros:,} parameters, and the original {before:,}.{left_out * bool(zeros)}"
@@ -46,7 +48,7 @@ def parameters(original: Network, compressed: Network) -> str:
 
 def on_target(target: LatencyTable, slowdown: float) -> str:
     return (
-        f"The cut was priced for the target ({target.machine}), where its products should take {slowdown:.2g} times "
+        f"The cut was priced for the target ({target.machine}), where its layers should take {slowdown:.2g} times "
         "as long as here. The times shown are this machine's: run paring evaluate there to measure them."
     )
 
@@ -57,7 +59,7 @@ def steps(original: Network, compressed: Network, *, retrained: bool) -> list[st
     if any(layer.attends for layer, _ in compressed.sublayers()):
         narrows = any(stack.first_only for stack in stacks)
         said.append(
-            "Padding is skipped, and query, key and value are one product"
+            "Padding is skipped, and query, key and value are one layer"
             + ("; the last layers compute only the first token." if narrows else ".")
         )
     cut = layers(original, compressed)
@@ -81,18 +83,18 @@ def steps(original: Network, compressed: Network, *, retrained: bool) -> list[st
             f"{routings[0].router} routers computed from the weights. A token runs {on / total:.0%} of the neurons, "
             f"and the file skips the others by {runs}."
         )
-    kinds = Counter((isinstance(it.form, Window), it.precision) for it in compressed.find(IntegerProduct).values())
+    kinds = Counter((isinstance(it.form, Window), it.precision) for it in compressed.find(QuantizedLayer).values())
     for (convolves, precision), number in kinds.items():
-        subject = f"{'convolution' if convolves else 'matrix product'}{'s have' if number > 1 else ' has'}"
+        subject = f"{'convolution' if convolves else 'matrix layer'}{'s have' if number > 1 else ' has'}"
         said.append(f"{number} {subject} {_widths(precision)}.")
     if kinds and retrained:
         said.append("Weights, scales and offsets were retrained through the rounding, without labels.")
-    if compressed.find(TiedTable):
-        said.append("The embedding table reads the last product's weights, which are stored once.")
-    for table in compressed.find(IntegerTable).values():
+    if compressed.find(TiedEmbedding):
+        said.append("The embedding table reads the last layer's weights, which are stored once.")
+    for table in compressed.find(QuantizedEmbedding).values():
         fine = len(table.fine_entries())
         said.append(
-            f"An embedding table keeps all of its {len(table.codes):,} entries, at {table.bits} bits"
+            f"An embedding table keeps all of its {len(table.integers):,} entries, at {table.bits} bits"
             + (f"; the {fine:,} commonest at 8." if fine else ".")
         )
     return said
@@ -120,26 +122,26 @@ def _widths(precision: Precision) -> str:
     )
     if precision.activation_bits is None:
         return f"{weights}, and float activations"
-    ranges = "a fixed range" if precision.fixed_range else "a range for each group of each token"
-    return f"{weights}, and {precision.activation_bits}-bit activations with {ranges}"
+    activations = "a fixed range" if precision.fixed_range else "a range for each group of each token"
+    return f"{weights}, and {precision.activation_bits}-bit activations with {activations}"
 
 
 def modules(network: Network, blocks: list[Block], before: dict[str, float], after: dict[str, float]) -> list[Module]:
-    products = network.find(IntegerProduct)
+    layers = network.find(QuantizedLayer)
     return [
         Module(
             name, it.precision.weight_bits, it.precision.activation_bits, it.precision.kernel, before[path], after[path]
         )
         for block in blocks
-        for path, name in block.products.items()
-        if (it := products.get(path))
+        for path, name in block.layers.items()
+        if (it := layers.get(path))
     ]
 
 
 def kernel_notes(network: Network) -> list[str]:
     """Where a width has no kernel of its own."""
     notes = []
-    for precision in (product.precision for product in network.find(IntegerProduct).values()):
+    for precision in (layer.precision for layer in network.find(QuantizedLayer).values()):
         bits, kernel = precision.weight_bits, precision.kernel
         if bits < {"int8": 7, "4-bit groups": 4, "8-bit groups": 7, "float": 32}[kernel]:
             wider = {"int8": "8-bit", "4-bit groups": "4-bit", "8-bit groups": "8-bit", "float": "float"}[kernel]

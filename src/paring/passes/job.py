@@ -109,11 +109,11 @@ def prepare(
         pixels = math.prod(encoder.inputs.size) if isinstance(encoder, ImageEncoder) else USUAL_PIXELS
         split = split_rows(rows, None if given is None else to_judge(given, generator), generator, pixels=pixels)
     task = choose_task(source, options.task, encoder, split.train)
-    if task.reads_places and source.task != task.name:
+    if task.reads_offsets and source.task != task.name:
         source = replace(source, task=task.name)
         encoder = source.encoder(rows, options.max_length)
     has_loss = task.has_label_loss or (
-        isinstance(options, DistillOptions) and bool(options.loss) and not task.reads_places
+        isinstance(options, DistillOptions) and bool(options.loss) and not task.reads_offsets
     )
     if option := options.needs_labels:
         _require_labels(option, split, task, has_loss)
@@ -129,7 +129,7 @@ def prepare(
     if len(test) < FEWEST_TEST_ROWS:
         raise InputError(
             f"Too few labelled rows in {test.origin}: the check needs at least {FEWEST_TEST_ROWS}. "
-            f"Add some, or give --metric {task.likeness().name}."
+            f"Add some, or give --metric {task.agreement().name}."
         )
     metric = task.choose_metric(options.metric, labelled=labels is not None)
     floor = metric.floor if options.max_drop is None else options.max_drop

@@ -15,8 +15,8 @@ from paring.passes.candidate import Candidate
 from paring.passes.run import Run
 from paring.serve.encoders import run_rows
 from paring.serve.session import Session
-from paring.train.cache import Lesson
-from paring.train.loader import Lessons
+from paring.train.cache import TeacherBatch
+from paring.train.loader import TeacherLoader
 from paring.train.schedule import Deadline
 from paring.train.teacher import Teacher
 
@@ -35,12 +35,12 @@ class Labelling:
         return Teacher(self._run.network, self._run.job.task, self._run.sample[:_TEACHER_BATCHES])
 
     @cached_property
-    def lessons(self) -> Lessons:
+    def loader(self) -> TeacherLoader:
         """A student must have been given to the teacher before, if it is to get hints."""
         run, job = self._run, self._run.job
-        seed = job.options.seed + int(run.journal.spent)  # a resumed run mustn't repeat its batches
-        lessons = Lessons(self.teacher, job.train, job.encoder, seed, answer=self._faster_form())
-        return run.resources.enter_context(closing(lessons))
+        seed = job.options.seed + int(run.checkpoint.spent)  # a resumed run mustn't repeat its batches
+        loader = TeacherLoader(self.teacher, job.train, job.encoder, seed, answer=self._faster_form())
+        return run.resources.enter_context(closing(loader))
 
     def offer(self, whole: Candidate, floor_used: float) -> None:
         """The original in integers, which answers in the teacher's place if it is faithful and faster."""
@@ -58,28 +58,28 @@ class Labelling:
         return job.task.metrics()[0].scorer(outputs, labels[: len(outputs)])(np.arange(len(outputs)))
 
     def label(self, candidates: list[Candidate], deadline: Deadline) -> list[Candidate]:
-        lessons = self.lessons
-        lessons.label_ahead(self._run.schedule.steps("labelling", deadline), self._run.progress)
+        loader = self.loader
+        loader.label_ahead(self._run.schedule.steps("labelling", deadline), self._run.progress)
         return candidates
 
-    def _faster_form(self) -> Callable[[Batch], Lesson] | None:
+    def _faster_form(self) -> Callable[[Batch], TeacherBatch] | None:
         run, readouts = self._run, self.teacher.readouts
         if self._quantized is None or readouts is None or run.device.type != "cpu":
             return None
         network = self._quantized.network.copy(sharing=self._quantized.network)
-        layers = {path: layer for path, layer in network.find(Sublayer).items() if path in readouts}
-        for path, layer in layers.items():
-            layer.readout = readouts[path]
+        layers = {path: sublayer for path, sublayer in network.find(Sublayer).items() if path in readouts}
+        for path, sublayer in layers.items():
+            sublayer.readout = readouts[path]
         session = Session(
             run.export(network) if layers else self._quantized.file, run.job.options.threads, takes_turns=True
         )
 
-        def answer(batch: Batch) -> Lesson:
+        def answer(batch: Batch) -> TeacherBatch:
             given = session.all_outputs({name: values.numpy() for name, values in batch.items()})
             count = len(given) - len(layers)
             outputs, hints = ([torch.from_numpy(array) for array in part] for part in (given[:count], given[count:]))
             joined = outputs[0] if count == 1 else torch.cat([part.reshape(len(part), -1) for part in outputs], 1)
-            return Lesson(batch, joined, {path: hint.half() for path, hint in zip(layers, hints, strict=True)})
+            return TeacherBatch(batch, joined, {path: hint.half() for path, hint in zip(layers, hints, strict=True)})
 
         def is_faster() -> bool:
             start = time.monotonic()

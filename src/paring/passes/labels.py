@@ -65,9 +65,9 @@ def fine_tuned(
         for batch, numbers in numbered_batches(rows, job.encoder, generator, original.device):
             yield batch, label(batch, numbers)["values"]
 
-    lessons = chain.from_iterable(labelled(job.train) for _ in count())
+    batches = chain.from_iterable(labelled(job.train) for _ in count())
     held_out = list(islice(labelled(job.validation), _HELD_OUT_BATCHES))
     steps = schedule.steps("fine-tuning", Deadline.after(seconds))
-    if tuned := fine_tune(original, loss, lessons, held_out, steps, progress):
+    if tuned := fine_tune(original, loss, batches, held_out, steps, progress):
         return tuned, "The float model was first fine-tuned on the labels, and then was the target."
     return original, "Fine-tuning gained nothing on the held-out rows, so the original was the target."

@@ -16,8 +16,8 @@ from paring.backends.onnx.kernels import emit
 from paring.ir.experts import Neurons
 from paring.ir.layers import Linear
 from paring.ir.network import Network
-from paring.ir.quantized import IntegerProduct
-from paring.ir.quantizers import Range
+from paring.ir.quantized import QuantizedLayer
+from paring.ir.quantizers import ActivationQuantizer
 from paring.ir.stack import Heads, Stack, Sublayer
 from paring.passes.prices import Price, unit_step
 from paring.serve.precision import Precision
@@ -27,7 +27,7 @@ from paring.train.schedule import Schedule
 
 _COPIES = 4  # of the timed sublayer in one graph, so that it stands out from the cost of a call
 _SECONDS_EACH = 0.4
-_NARROW_SHARE = 1 / 3
+_THIN_SHARE = 1 / 3
 
 
 class PriceList:
@@ -50,43 +50,43 @@ class PriceList:
         self._threads = threads
         self._scratch = scratch
         self._integer = integer
-        self._kinds = {layer.name: (layer.mixer, layer.width) for layer, _ in original.sublayers()}
-        examples = {self._kinds[layer.name]: layer for layer, _ in original.sublayers()}
+        self._kinds = {sublayer.name: (sublayer.mixer, sublayer.width) for sublayer, _ in original.sublayers()}
+        examples = {self._kinds[sublayer.name]: sublayer for sublayer, _ in original.sublayers()}
         narrows = any(narrow for _, narrow in original.sublayers())
         self._measured = {
             (kind, narrow): np.reshape(
-                schedule.numbers(_name(layer, narrow), partial(self._measure, layer, narrow)), (2, 3)
+                schedule.numbers(_name(sublayer, narrow), partial(self._measure, sublayer, narrow)), (2, 3)
             )
-            for kind, layer in examples.items()
+            for kind, sublayer in examples.items()
             for narrow in sorted({False, narrows})
         }
 
     def __call__(self, network: Network) -> dict[Sublayer, Price]:
-        prices = {layer: self._price(layer, narrow) for layer, narrow in network.sublayers()}
+        prices = {sublayer: self._price(sublayer, narrow) for sublayer, narrow in network.sublayers()}
         for stack in network.find(Stack).values():
-            neurons = next((layer for layer in stack.sublayers if not layer.attends), None)
+            neurons = next((sublayer for sublayer in stack.sublayers if not sublayer.attends), None)
             if stack.exit and neurons:
-                # The product into or out of a narrowed stream is as a neuron's for each outer channel.
-                # A neuron has two products and an activation.
+                # The layer into or out of a narrowed stream is as a neuron's for each outer channel.
+                # A neuron has two layers and an activation.
                 channels = stack.outer_width * ((stack not in network.embeddings()) + (not stack.first_only))
                 base = prices[neurons].base + channels * self._price(neurons, False).per_unit / 3
                 prices[neurons] = replace(prices[neurons], base=base)
         return prices
 
-    def _price(self, layer: Sublayer, narrow: bool) -> Price:
-        kind = self._kinds[layer.name]
+    def _price(self, sublayer: Sublayer, narrow: bool) -> Price:
+        kind = self._kinds[sublayer.name]
         thin, full = self._measured[kind, narrow]
-        way = max(0.0, layer.width / kind[1] - _NARROW_SHARE) / (1 - _NARROW_SHARE)
+        way = max(0.0, sublayer.width / kind[1] - _THIN_SHARE) / (1 - _THIN_SHARE)
         return Price(*map(float, thin + way * (full - thin)))
 
-    def _measure(self, layer: Sublayer, narrow: bool) -> list[float]:
+    def _measure(self, sublayer: Sublayer, narrow: bool) -> list[float]:
         """The fields of a price at the narrow width, and then at the full one."""
-        few = unit_step(layer)
-        counts = (0, few, max(4 * few, layer.units // 2))
-        widths = (max(1, round(layer.width * _NARROW_SHARE)), layer.width)
-        copies = 1 if narrow and layer.attends else _COPIES  # only the last attention can narrow
+        few = unit_step(sublayer)
+        counts = (0, few, max(4 * few, sublayer.units // 2))
+        widths = (max(1, round(sublayer.width * _THIN_SHARE)), sublayer.width)
+        copies = 1 if narrow and sublayer.attends else _COPIES  # only the last attention can narrow
         graphs = {
-            (w, n): _Timed(self._session(layer, n, w, copies, narrow), self._mask, w) for w in widths for n in counts
+            (w, n): _Timed(self._session(sublayer, n, w, copies, narrow), self._mask, w) for w in widths for n in counts
         }
         speeds = time_in_turns(graphs, [{"mask": self._mask}], _SECONDS_EACH)
         none, low, high = np.array([[speeds[w, n].median_ms / copies for w in widths] for n in counts])
@@ -123,21 +123,24 @@ class _Timed:
         self._session(feed | {"stream": self._stream})
 
 
-def _name(layer: Sublayer, first_only: bool) -> str:
-    return f"{layer.mixer} at width {layer.width}" + (", first token only" if first_only else "")
+def _name(sublayer: Sublayer, first_only: bool) -> str:
+    return f"{sublayer.mixer} at width {sublayer.width}" + (", first token only" if first_only else "")
 
 
 def _blank(mixer: Heads | Neurons, units: int, width: int, integer: bool) -> Sublayer:
     """Only its shape decides its speed."""
     nothing = Linear(torch.zeros(0, 0))
-    layer = Sublayer("", nothing, mixer, nothing, norm_before=None, norm_after=nn.LayerNorm(width))
-    layer.resize(units, width)
+    sublayer = Sublayer("", nothing, mixer, nothing, norm_before=None, norm_after=nn.LayerNorm(width))
+    sublayer.resize(units, width)
     for side in ("expand", "project") if units else ():
-        product = getattr(layer, side)
+        layer = getattr(sublayer, side)
         if integer:
-            zeros, grid = torch.zeros(len(product.weight), 1), Range(8, torch.zeros(()), torch.zeros(()))
-            numbers = {"codes": product.weight, "log_scale": zeros, "zero": zeros, "bias": product.bias}
-            setattr(layer, side, IntegerProduct(product.form, Precision(), **numbers, input=grid))
+            zeros, quantizer = (
+                torch.zeros(len(layer.weight), 1),
+                ActivationQuantizer(8, torch.zeros(()), torch.zeros(())),
+            )
+            numbers = {"integers": layer.weight, "log_scale": zeros, "zero": zeros, "bias": layer.bias}
+            setattr(sublayer, side, QuantizedLayer(layer.form, Precision(), **numbers, input=quantizer))
         else:
-            product.weight.data.fill_(1e-3)  # zeros would be packed
-    return layer
+            layer.weight.data.fill_(1e-3)  # zeros would be packed
+    return sublayer

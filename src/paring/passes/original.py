@@ -108,7 +108,7 @@ def captured(
     is_text = isinstance(encoder, TextEncoder | PromptEncoder)
     example = made_up_batch(encoder) if is_text else to_batch(encoded.feed([0, 1, 2]))
     if isinstance(source.module, Network):
-        # In eval mode, experts would skip their products' markers.
+        # In eval mode, experts would skip their layers' markers.
         network, program = source.module.to_float().train(), None
     else:
         checks = [encoded.feed([3]), encoded.feed(range(5))]

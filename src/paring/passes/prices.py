@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paring.ir.channels import Bundle
+from paring.ir.channels import ChannelGroup
 from paring.ir.network import Network
 from paring.ir.stack import Sublayer
 
-Part = Sublayer | Bundle
+Part = Sublayer | ChannelGroup
 _KERNEL_WIDTH = 16
 
 

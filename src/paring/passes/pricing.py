@@ -10,9 +10,9 @@ from torch import Tensor
 
 from paring.backends.latency_table import LatencyTable, Timing, Work
 from paring.backends.onnx.profile import profiled_sizes, time_kernels
-from paring.ir.channels import Bundle, length
+from paring.ir.channels import ChannelGroup, length
 from paring.ir.counting import count_weights
-from paring.ir.layers import Convolution, Product
+from paring.ir.layers import Convolution, Layer
 from paring.ir.network import Network
 from paring.ir.recording import marking
 from paring.ir.stack import Flow, Sublayer
@@ -29,11 +29,11 @@ _SECONDS_FOR_A_KERNEL = 0.02
 
 def weight_prices(network: Network, tables: bool) -> dict[Part, Price]:
     prices: dict[Part, Price] = {
-        layer: Price(0, 0, layer.mixer.size * layer.width * (4 if layer.attends else 2))
-        for layer, _ in network.sublayers()
+        sublayer: Price(0, 0, sublayer.mixer.size * sublayer.width * (4 if sublayer.attends else 2))
+        for sublayer, _ in network.sublayers()
     }
     works = _works(network, {}, integer=False)
-    prices |= _bundle_prices(network, works, lambda work: float(work.amounts()[2]))
+    prices |= _channel_group_prices(network, works, lambda work: float(work.amounts()[2]))
     return _adding_up(prices, count_weights(network, tables))
 
 
@@ -48,7 +48,7 @@ class Latency:
         self._places: dict[str, int] = {}
 
         def mark(path: str, _: Tensor, output: Tensor) -> None:
-            self._places[path] = output.numel() // len(network.find(Product)[path].weight)
+            self._places[path] = output.numel() // len(network.find(Layer)[path].weight)
 
         loose = [f"body.{name}" for name in _loose(network)]
         with watch(network, list(network.find(Sublayer))[:1]) as states, marking(network, loose, mark):
@@ -66,63 +66,65 @@ class Latency:
 
     def __call__(self, network: Network) -> dict[Part, Price]:
         prices: dict[Part, Price] = dict(self._sublayers(network).items())
-        for layer, narrow in network.sublayers() if self._target else ():
-            prices[layer] = self._on_target(layer, narrow, prices[layer])
+        for sublayer, narrow in network.sublayers() if self._target else ():
+            prices[sublayer] = self._on_target(sublayer, narrow, prices[sublayer])
         table, works = self._target or self._here, _works(network, self._places, self._integer)
-        bundles = _bundle_prices(network, works, table.milliseconds)
-        return prices | _adding_up(bundles, sum(map(table.milliseconds, works.values())))
+        channel_groups = _channel_group_prices(network, works, table.milliseconds)
+        return prices | _adding_up(channel_groups, sum(map(table.milliseconds, works.values())))
 
     def slowdown(self, network: Network) -> float:
         """The network's time on the target, as a multiple of its time here."""
         works = list(self._all_works(network))
         return _total(self._target or self._here, works) / _total(self._here, works)
 
-    def _on_target(self, layer: Sublayer, narrow: bool, price: Price) -> Price:
+    def _on_target(self, sublayer: Sublayer, narrow: bool, price: Price) -> Price:
         assert self._target
-        few, many = (self._sublayer_works(layer, narrow, unit_step(layer) * times) for times in (1, 16))
+        few, many = (self._sublayer_works(sublayer, narrow, unit_step(sublayer) * times) for times in (1, 16))
         (there, there_many), (here, here_many) = (
             (_total(it, few), _total(it, many)) for it in (self._target, self._here)
         )
         per_unit = price.per_unit * (there_many - there) / (here_many - here)
         return Price(price.base * there / here, price.fixed * there / here, per_unit)
 
-    def _sublayer_works(self, layer: Sublayer, narrow: bool, units: int) -> list[Work]:
-        tokens, inner = int(self._mask.sum()), units * layer.mixer.size
+    def _sublayer_works(self, sublayer: Sublayer, narrow: bool, units: int) -> list[Work]:
+        tokens, inner = int(self._mask.sum()), units * sublayer.mixer.size
         places, work = len(self._mask) if narrow else tokens, partial(Work, "matrix", self._integer)
-        first = work(tokens, layer.width, 3 * inner) if layer.attends else work(places, layer.width, inner)
-        return [first, work(places, inner, layer.width)]
+        first = work(tokens, sublayer.width, 3 * inner) if sublayer.attends else work(places, sublayer.width, inner)
+        return [first, work(places, inner, sublayer.width)]
 
     def _all_works(self, network: Network) -> Iterator[Work]:
         yield from _works(network, self._places, self._integer).values()
-        for layer, narrow in network.sublayers():
-            yield from self._sublayer_works(layer, narrow, layer.units) if layer.units else ()
+        for sublayer, narrow in network.sublayers():
+            yield from self._sublayer_works(sublayer, narrow, sublayer.units) if sublayer.units else ()
 
 
 def _total(table: LatencyTable, works: list[Work]) -> float:
     return sum(map(table.milliseconds, works))
 
 
-def _loose(network: Network) -> dict[str, Product]:
-    """The products outside the sublayers."""
-    return {name: part for name, part in network.body.named_children() if isinstance(part, Product)}
+def _loose(network: Network) -> dict[str, Layer]:
+    """The layers outside the sublayers."""
+    return {name: part for name, part in network.body.named_children() if isinstance(part, Layer)}
 
 
 def _works(network: Network, places: Mapping[str, int], integer: bool) -> dict[str, Work]:
     works = {}
-    for name, product in _loose(network).items():
-        (outputs, inputs), taps = product.weight.shape[:2], product.weight.shape[2:].numel()
+    for name, layer in _loose(network).items():
+        (outputs, inputs), taps = layer.weight.shape[:2], layer.weight.shape[2:].numel()
         work = Work("matrix", integer, places.get(f"body.{name}", 1), inputs, outputs, taps)
-        if isinstance(product, Convolution):
-            work = replace(work, kind="depthwise" if inputs == 1 < product.form.groups else "convolution")
+        if isinstance(layer, Convolution):
+            work = replace(work, kind="depthwise" if inputs == 1 < layer.form.groups else "convolution")
         works[name] = work
     return works
 
 
-def _bundle_prices(network: Network, works: Mapping[str, Work], cost: Callable[[Work], float]) -> dict[Part, Price]:
-    """A unit costs what it adds to every product that writes or reads it, as long as the other bundles stay."""
+def _channel_group_prices(
+    network: Network, works: Mapping[str, Work], cost: Callable[[Work], float]
+) -> dict[Part, Price]:
+    """A unit costs what it adds to every layer that writes or reads it, as long as the other channel groups stay."""
 
-    def per_unit(bundle: Bundle) -> float:
-        unit, total = dict.fromkeys(network.channels, 0) | {bundle.name: bundle.size}, 0.0
+    def per_unit(group: ChannelGroup) -> float:
+        unit, total = dict.fromkeys(network.channels, 0) | {group.name: group.size}, 0.0
         for name, work in works.items():
             written, read = (
                 length(it.get(name, ()), unit) for it in (network.coupling.writers, network.coupling.readers)
@@ -134,7 +136,7 @@ def _bundle_prices(network: Network, works: Mapping[str, Work], cost: Callable[[
                 )
         return total
 
-    return {bundle: Price(0, 0, per_unit(bundle)) for bundle in network.bundles()}
+    return {group: Price(0, 0, per_unit(group)) for group in network.channel_groups()}
 
 
 def _adding_up(prices: dict[Part, Price], total: float) -> dict[Part, Price]:

@@ -23,7 +23,7 @@ from paring.serve.manifest import MODEL_FILE
 from paring.serve.recipe import Recipe
 from paring.serve.session import Session
 from paring.serve.timing import time_serving
-from paring.train.checkpoint import Journal
+from paring.train.checkpoint import Checkpoint
 from paring.train.devices import mixed_precision
 from paring.train.loop import Progress
 from paring.train.schedule import Deadline, Schedule
@@ -49,7 +49,7 @@ class Run:
     device: torch.device
     folders: Iterator[Path]  # new ones, for scratch files and candidates
     progress: Progress
-    journal: Journal
+    checkpoint: Checkpoint
     schedule: Schedule
     notes: list[str] = field(default_factory=list)  # for the report
     unmet: list[str] = field(default_factory=list)  # what was asked of a method and isn't so, a sentence each

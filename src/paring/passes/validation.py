@@ -71,11 +71,11 @@ class Validation:
         run_scheduled(answer, job.encoder, validation_rows(job), schedule, "validation rows", seconds)
         wanted = np.concatenate([job.task.digest(outputs, feed) for feed, outputs in self._answers])
         # Labels would mislead here, since the original may have been trained on these very rows.
-        likeness = job.task.likeness()
-        floor = likeness.floor * job.floor / job.metric.floor
-        self._judge = Judge(job.task, likeness, floor, wanted, None)
+        agreement = job.task.agreement()
+        floor = agreement.floor * job.floor / job.metric.floor
+        self._judge = Judge(job.task, agreement, floor, wanted, None)
         self.noise = (
-            100 * _ROWS_BY_CHANCE / len(wanted) / max(floor, 1e-9) * (not likeness.relative)
+            100 * _ROWS_BY_CHANCE / len(wanted) / max(floor, 1e-9) * (not agreement.relative)
         )  # as a share of the floor
 
     def floor_used(self, network: Network) -> float:

@@ -23,7 +23,7 @@ from paring.train.schedule import Deadline
 
 
 @dataclass(frozen=True)
-class Config:
+class CompressConfig:
     # Each pass's weight in sharing out the time.
     quantizing: float = 4
     retraining: float = 30  # narrow weights, or the whole model if nothing else needs the time
@@ -50,7 +50,7 @@ class Config:
     idle_share: float = 0.2  # of the time; if more is left, the report says why
 
 
-CONFIG = Config()
+CONFIG = CompressConfig()
 
 
 class Compression:
@@ -139,8 +139,8 @@ class Compression:
         is_new = all(candidate.recipe != recipe for candidate in candidates)
         if recipe.precision is None or not (is_new or self._retrains_whole()):
             return candidates
-        whole = self._quantization.quantized(run.network, recipe, deadline, retrains=True, journal=run.journal)
-        if recipe.is_narrow and self._shares_its_groups(candidates[-1]):
+        whole = self._quantization.quantized(run.network, recipe, deadline, retrains=True, checkpoint=run.checkpoint)
+        if recipe.is_low_bit and self._shares_its_groups(candidates[-1]):
             return [*candidates, *self._quantization.between(candidates[-1], whole), whole]
         if is_new:
             return [*candidates, whole]
@@ -168,14 +168,14 @@ class Compression:
         return idle and self._rounding_used > CONFIG.worth_retraining
 
     def _labelling_weight(self) -> float:
-        """A pruned student alone gets its lessons as it goes."""
+        """A pruned student alone gets its batches as it goes."""
         if not self._trains_first_stage():
             return 0.0
         has_labels = self._run.job.trains_on_labels
         return CONFIG.labelling_beside_labels if has_labels and not self._prunes() else CONFIG.labelling
 
     def _quantizing_weight(self) -> float:
-        if self._format.is_narrow or self._retrains_whole():
+        if self._format.is_low_bit or self._retrains_whole():
             return CONFIG.retraining
         return CONFIG.quantizing * (self._prunes() or bool(self._options.size or self._given))
 
@@ -186,7 +186,7 @@ class Compression:
             least, most = CONFIG.aims_of_a_stage
             aim = min(max(least, math.sqrt(self._cascades.first_stage_floor_used())), most)
         else:
-            with_labels = CONFIG.aim_with_labels * job.task.likeness().reach
+            with_labels = CONFIG.aim_with_labels * job.task.agreement().reach
             aim = CONFIG.aim_without_labels if job.labels is None else with_labels
             # Independent errors add up in their squares.
             aim *= math.sqrt(max(0.25, 1 - self._rounding_used**2)) if self._format.precision else 1.0
@@ -217,7 +217,7 @@ class Compression:
 
     def _test_passes(self) -> float:
         """The whole model, and then the smaller ones: all snapshots, or a cascade's early stages and its file."""
-        if self._format.is_narrow:
+        if self._format.is_low_bit:
             return self._time_share * (2 + len(QUANTIZING.wide_shares))
         return self._time_share * (2.3 if self._prunes() else 1.6)
 

@@ -8,19 +8,19 @@ from paring.pipeline.needs import gigabytes_here, gigabytes_needed
 from paring.pipeline.recipes import recipe_to_repeat
 from paring.pipeline.request import Request
 from paring.pipeline.run import read_job
-from paring.report.measurements import Forecast
+from paring.report.measurements import DryRun
 from paring.serve.recipe import Recipe
 from paring.train.devices import working
 
 
-def dry_run(request: Request[CompressOptions]) -> Forecast:
+def dry_run(request: Request[CompressOptions]) -> DryRun:
     """The data is read and the model is captured, so most of what a run would refuse is refused here too."""
     options, recipe = request.options, recipe_to_repeat(request.options)
     job = read_job(request)
     with working(options.threads):
         network = captured(job.source, job.task, job.encoder, job.train)[0]
-    has_units = bool(network.bundles()) or any(network.sublayers())
-    return Forecast(
+    has_units = bool(network.channel_groups()) or any(network.sublayers())
+    return DryRun(
         source=job.source.origin.name,
         task=job.task.name,
         recipe=recipe or Recipe(precision=widest_format(network, options)),

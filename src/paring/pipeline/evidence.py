@@ -33,7 +33,7 @@ def _measure(job: Job) -> str:
     if isinstance(job.encoder, PromptEncoder):
         return f"A row is a passage of the text, of up to {job.encoder.inputs.max_length} tokens."
     if job.labels is None:
-        return "No labels were used to check, so the measure is likeness to the original's own answers."
+        return "No labels were used to check, so the measure is agreement with the original's own answers."
     return "If the original was trained on the checked rows, they flatter it and its copies."
 
 

@@ -10,13 +10,13 @@ from paring.options import CompressOptions
 from paring.passes.candidate import Candidate
 from paring.passes.run import Run
 from paring.passes.validation import Validation
-from paring.quantization.bit_widths import Widths, as_asked, weight_bytes
+from paring.quantization.bit_widths import BitWidths, as_asked, weight_bytes
 from paring.quantization.stages import rounded
 from paring.serve.precision import Precision
 from paring.serve.recipe import INT8
 from paring.serve.session import file_megabytes
 
-WIDE_GROUPS, NARROW_GROUPS = Precision(8, 8, 64), Precision(4, 8, 64)
+WIDE_GROUPS, LOW_BIT_GROUPS = Precision(8, 8, 64), Precision(4, 8, 64)
 BITS_FOR_A_SIZE = (6, 4, 3, 2)  # they save only disk
 _MOST_FLOOR_USED = 2.0  # by plain rounding, which calibrating and retraining then improve on
 
@@ -29,15 +29,15 @@ def widest_format(network: Network, options: CompressOptions) -> Precision:
 def choose_format(run: Run, options: CompressOptions, widest: Candidate) -> Precision:
     """For a size, the widest in which the whole model fits; or the narrowest that leaves room for pruning."""
     network, wide = run.network, widest_format(run.network, options)
-    usual = NARROW_GROUPS if wide.group else wide  # decoding is bound by reading the weights
+    usual = LOW_BIT_GROUPS if wide.group else wide  # decoding is bound by reading the weights
     if not options.size:
         return usual
     blocks = split_into_blocks(network)
     other_bytes = 1e6 * file_megabytes(widest.file) - weight_bytes(network, as_asked(network, blocks, wide))
-    formats: dict[int, Widths] = {}
+    formats: dict[int, BitWidths] = {}
     for bits in (wide.weight_bits, *BITS_FOR_A_SIZE):
         widths = as_asked(network, blocks, Precision(bits, 8, wide.group))
-        formats[bits] = Widths(widths.products, dict.fromkeys(widths.tables, 4))
+        formats[bits] = BitWidths(widths.layers, dict.fromkeys(widths.tables, 4))
         if other_bytes + weight_bytes(network, formats[bits]) <= 1e6 * options.size:
             break
     narrower = {bits: widths for bits, widths in formats.items() if bits < usual.weight_bits}
@@ -57,7 +57,7 @@ class Trials:
     network: Network
     sample: list[Batch]
     validation: Validation
-    formats: dict[int, Widths]
+    formats: dict[int, BitWidths]
 
     def __call__(self, trial: Any) -> float:
         widths = self.formats[trial.suggest_categorical("bits", list(self.formats))]

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from paring.options import Options
 from paring.sources.opening import Model
-from paring.train.checkpoint import Journal
+from paring.train.checkpoint import Checkpoint
 from paring.train.loop import Progress
 
 _Options = TypeVar("_Options", bound=Options, covariant=True)
@@ -21,7 +21,7 @@ class Request(Generic[_Options]):
     eval_data: Any
     options: _Options
     progress: Progress
-    journal: Journal
+    checkpoint: Checkpoint
     started: float = field(default_factory=time.monotonic)
     tokenizer: Any = None
     image_processor: Any = None
@@ -36,7 +36,7 @@ def request_of(kind: type[_Options], arguments: Mapping[str, Any]) -> Request[_O
         arguments["eval_data"],
         kind.among(arguments),
         arguments["progress"] or (lambda _: None),
-        Journal(folder and Path(folder)),
+        Checkpoint(folder and Path(folder)),
         tokenizer=arguments["tokenizer"],
         image_processor=arguments["image_processor"],
     )

@@ -91,5 +91,5 @@ def made(
         result._sources = sources
         if output:
             result.save(output)
-        request.journal.discard()
+        request.checkpoint.discard()
     return result

@@ -51,16 +51,16 @@ def read_job(request: Request[Options]) -> Job:
 
 
 def run_request(request: Request[Options]) -> Result:
-    options, progress, journal = request.options, request.progress, request.journal
+    options, progress, checkpoint = request.options, request.progress, request.checkpoint
     recipe = recipe_to_repeat(options)
     job = read_job(request)
     student = student_job(job, options) if isinstance(options, DistillOptions) and options.student is not None else None
     with (
-        journal.opened(lambda: identity(job, *filter(None, [student])), request.started),
+        checkpoint.opened(lambda: identity(job, *filter(None, [student])), request.started),
         tempfile.TemporaryDirectory(prefix="paring-") as scratch,
     ):
-        started = request.started - journal.spent
-        schedule = Schedule(recipe.schedule if recipe else {}, Deadline(started + options.seconds), journal.schedule)
+        started = request.started - checkpoint.spent
+        schedule = Schedule(recipe.schedule if recipe else {}, Deadline(started + options.seconds), checkpoint.schedule)
         with working(options.threads):
             run, checker, rivals = _start(request, job, schedule, Path(scratch))
             with run.resources:
@@ -92,14 +92,14 @@ def _start(
     progress("Capturing and exporting the original")
     original = export_original(job.source, job.task, job.encoder, job.train, next(folders))
     original.exporter.portable = getattr(options, "portable", False)
-    request.journal.start_from(original.network, original.exporter.example)
+    request.checkpoint.start_from(original.network, original.exporter.example)
     affordable = math.inf if job.test_is_given else max(_SHORT_RUN_SECONDS, _SHORT_RUN_SHARE * options.seconds)
     seconds = min(_MOST_REFERENCE_SECONDS, _REFERENCE_SHARE * options.seconds)
     seconds = max(seconds, min(_LEAST_REFERENCE_SECONDS, affordable))
     if isinstance(job.encoder, SequenceEncoder):
         progress("Writing the original's answers")
     job = answered(job, original.file, seconds)
-    run = Run(job, original, choose_device(options.device), folders, progress, request.journal, schedule)
+    run = Run(job, original, choose_device(options.device), folders, progress, request.checkpoint, schedule)
     progress("Running the original on the test rows")
     unchanged = Candidate(
         name="original", network=original.network, export=lambda: original.file, cascade=job.source.cascade

@@ -25,7 +25,7 @@ Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Request:
+class TableRequest:
     file: Path
     output: Path
     settings: Settings
@@ -50,13 +50,13 @@ class Request:
         return Reading(self.categorical, self.ignore, self.settings.by_rank, group=self.group)
 
 
-def pretrain_file(request: Request, progress: Progress) -> TableReport:
+def pretrain_file(request: TableRequest, progress: Progress) -> TableReport:
     problem = read_problem(request.table(request.file), None, None, request.reading, request.seed)
     return _finish(request, problem, None, None, progress)
 
 
 def fit_file(
-    request: Request,
+    request: TableRequest,
     target: str,
     task: str | None,
     unlabelled: Path | None,
@@ -85,7 +85,7 @@ def fit_file(
 
 
 def _finish(
-    request: Request, problem: Problem, encoder: "Fitted | None", trials: int | None, progress: Progress
+    request: TableRequest, problem: Problem, encoder: "Fitted | None", trials: int | None, progress: Progress
 ) -> TableReport:
     from paring.tabular.fitting import fit
     from paring.tabular.folder import write_folder

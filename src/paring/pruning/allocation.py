@@ -1,4 +1,4 @@
-"""Sharing a budget among sublayers and bundles of channels."""
+"""Sharing a budget among sublayers and channel groups of channels."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from paring.passes.prices import Part, Price, unit_step
 
 
 def smaller_sizes(part: Part, now: int, may_go: bool = False) -> list[int]:
-    """The numbers of units that it may be cut to, from the fewest. A bundle is never left empty."""
+    """The numbers of units that it may be cut to, from the fewest. A channel group is never left empty."""
     step = unit_step(part)
     if isinstance(part, Sublayer):
         return list(range(0 if may_go else step, now, step))
@@ -19,18 +19,18 @@ def smaller_sizes(part: Part, now: int, may_go: bool = False) -> list[int]:
 
 
 def allocate(
-    harms: Mapping[Part, NDArray[np.floating]], prices: Mapping[Part, Price], budget: float
+    saliencies: Mapping[Part, NDArray[np.floating]], prices: Mapping[Part, Price], budget: float
 ) -> dict[Part, int]:
-    """How many units each part keeps. `harms` are for losing one unit after another.
+    """How many units each part keeps. `saliencies` are for losing one unit after another.
 
     The cut with the least harm for what it saves goes first. A cut may be of any depth, so a sublayer goes
     as a whole once the saving of its fixed cost makes up for its last units.
     """
-    kept = {part: len(harm) for part, harm in harms.items()}
+    kept = {part: len(saliency) for part, saliency in saliencies.items()}
 
     def best_cut(part: Part) -> tuple[float, int]:
         now, price = kept[part], prices[part]
-        lost = np.cumsum(harms[part][len(harms[part]) - now :], dtype=float)
+        lost = np.cumsum(saliencies[part][len(saliencies[part]) - now :], dtype=float)
         # Without any attention, tokens would never meet.
         others = isinstance(part, Sublayer) and any(
             units and isinstance(other, Sublayer) and other.attends == part.attends

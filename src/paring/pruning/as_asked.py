@@ -11,7 +11,7 @@ from torch.nn import functional
 from paring.errors import InputError
 from paring.ir.counting import count_weights
 from paring.ir.experts import Experts
-from paring.ir.layers import Table
+from paring.ir.layers import EmbeddingTable
 from paring.ir.network import Network
 from paring.options import DistillOptions, seconds_of
 from paring.passes import describe
@@ -25,14 +25,14 @@ from paring.pruning.budget_guide import BudgetGuide, kept_share, user_budgets
 from paring.pruning.folding import exportable
 from paring.pruning.run import Distillation
 from paring.pruning.sparse import sparse_weights
-from paring.train.learning_rates import PRETRAINED_RATE, rate_for, thawed
-from paring.train.loader import BATCH_TOKENS, Lessons
+from paring.train.learning_rates import PRETRAINED_RATE, rate_for, unfrozen
+from paring.train.loader import BATCH_TOKENS, TeacherLoader
 from paring.train.schedule import Deadline
 from paring.train.teacher import Loss, Mix, Teacher
 
 _USUAL_ALPHA = 0.1
 # An epoch of few rows is too short to learn in, so it is filled up, as far as about two minutes allow.
-_FEWEST_LESSONS, _FILLING_SECONDS = 400, 120
+_FEWEST_STEPS, _FILLING_SECONDS = 400, 120
 _PASSES_IN_A_STEP = 3
 
 
@@ -55,40 +55,40 @@ class Distiller:
 
     def distill(self, _: list[Candidate], deadline: Deadline) -> list[Candidate]:
         """There is no `deadline` if the run is one epoch."""
-        run, job, options, journal = self._run, self._job, self._options, self._run.journal
+        run, job, options, checkpoint = self._run, self._job, self._options, self._run.checkpoint
         steps: list[str] = []
-        taught = journal.recall("teacher")
-        journal.start_from(self.uncut, self._exporter.example)
-        student = self._student(journal.recall("student") or self.uncut)
+        taught = checkpoint.load("teacher")
+        checkpoint.start_from(self.uncut, self._exporter.example)
+        student = self._student(checkpoint.load("student") or self.uncut)
         guide = self._guide(student)
         if taught:
-            self._float, steps = taught, journal.fact("steps") or []
+            self._float, steps = taught, checkpoint.fact("steps") or []
         elif options.fine_tune:
             seconds = seconds_of(options.fine_tune, "--fine-tune")
             self._float, step = fine_tuned(job, self._float, self._label_loss(), seconds, run.schedule, run.progress)
             steps.append(step)
             student.body = student.body if self._own else self._student(self._float).body
-            journal.keep({"teacher": self._float, "student": student}, steps=steps)
+            checkpoint.save({"teacher": self._float, "student": student}, steps=steps)
         labeller = labeller_of(job, job.train) if job.trains_on_labels else None
         teacher = Teacher(self._float, job.task, run.sample, self._mix(bool(labeller)))
-        teacher.enrol(student)
+        teacher.attach(student)
         by_epoch = options.time is None
         with closing(
-            Lessons(
+            TeacherLoader(
                 teacher,
                 job.train,
                 job.encoder,
-                options.seed + int(journal.spent),
+                options.seed + int(checkpoint.spent),
                 labeller=labeller,
                 rows_first=by_epoch,
             )
-        ) as lessons:
+        ) as loader:
             # Each cut of channels needs a conversion of its own, which takes as long as the original's did.
-            self._train(student, lessons, guide, deadline.earlier(run.original.seconds))
+            self._train(student, loader, guide, deadline.earlier(run.original.seconds))
         network = exportable(student, run.sample)
         if job.target and guide:
             run.notes.append(describe.on_target(job.target, self._latency().slowdown(network)))
-        steps += describe.distilling(teacher.mix, self._own.source.origin.name if self._own else None, lessons.count)
+        steps += describe.distilling(teacher.mix, self._own.source.origin.name if self._own else None, loader.count)
         steps += describe.steps(self.uncut, network, retrained=False)
         steps.append(describe.parameters(self._float, network))
         run.progress("Exporting the student")
@@ -100,19 +100,17 @@ class Distiller:
         ]
 
     def _student(self, start: Network) -> Network:
-        student, tied = thawed(start), start.ties()
+        student, tied = unfrozen(start), start.ties()
         common = common_tokens(self._job) if self._own else None
-        for path, table in student.find(Table).items() if self._own else ():
+        for path, table in student.find(EmbeddingTable).items() if self._own else ():
             if path in tied:
                 continue
             if common is None or len(table.weight) < len(common):
-                table.thaw()
+                table.unfreeze()
             else:
-                table.thaw(functional.pad(common, (0, len(table.weight) - len(common))).to(student.device))
+                table.unfreeze(functional.pad(common, (0, len(table.weight) - len(common))).to(student.device))
         if (sparsity := self._options.pattern) and not sparse_weights(student, sparsity):
-            raise InputError(
-                f"--sparsity {self._options.sparsity} finds no matrix product or convolution that it fits."
-            )
+            raise InputError(f"--sparsity {self._options.sparsity} finds no linear layer or convolution that it fits.")
         return student
 
     def _guide(self, student: Network) -> BudgetGuide | None:
@@ -120,7 +118,7 @@ class Distiller:
             return None
         if student.find(Experts):
             raise InputError("A mixture of experts can't be cut. Distil the dense model, and split that folder.")
-        if not student.bundles() and not any(student.sublayers()):
+        if not student.channel_groups() and not any(student.sublayers()):
             raise InputError(
                 "Nothing can be cut out of the model: it has no heads, neurons or channels that are free to go. "
                 "Use --sparsity, or give a --student."
@@ -136,21 +134,21 @@ class Distiller:
 
         return BudgetGuide(student, budgets, self._latency(), write, refuses=True)
 
-    def _train(self, student: Network, lessons: Lessons, guide: BudgetGuide | None, deadline: Deadline) -> None:
+    def _train(self, student: Network, loader: TeacherLoader, guide: BudgetGuide | None, deadline: Deadline) -> None:
         run, job, each = self._run, self._job, self._run.seconds_per_batch
         most_steps = math.inf
         if math.isfinite(deadline.end):
             batches = run.schedule.number("batches", lambda: deadline.left() / each)
         else:
             epoch = math.ceil(job.encoder(job.train).lengths.sum() / BATCH_TOKENS)
-            filled = min(_FEWEST_LESSONS, _FILLING_SECONDS / (_PASSES_IN_A_STEP * each))
+            filled = min(_FEWEST_STEPS, _FILLING_SECONDS / (_PASSES_IN_A_STEP * each))
             most_steps = run.schedule.number("epoch", lambda: max(epoch, filled))
             batches = _PASSES_IN_A_STEP * most_steps
 
-        kept = {"student": student} | ({"teacher": lessons.teacher.network} if self._options.online else {})
+        kept = {"student": student} | ({"teacher": loader.teacher.network} if self._options.online else {})
         rate = rate_for(self.uncut) if self._own else PRETRAINED_RATE
         distillation = Distillation(
-            student, lessons, run.schedule, deadline, run.progress, run.journal, kept, most_steps, rate
+            student, loader, run.schedule, deadline, run.progress, run.checkpoint, kept, most_steps, rate
         )
         if guide is None:
             distillation.train_whole(self._options.pattern)

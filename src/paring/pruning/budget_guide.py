@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from paring.errors import InputError
-from paring.ir.layers import Product
+from paring.ir.layers import Layer
 from paring.ir.network import Network
 from paring.ir.stack import Stack
 from paring.passes.budgets import TIMED, Budgets, in_words
 from paring.passes.prices import Part, Price, Pricing, cost_of
 from paring.passes.pricing import Latency, weight_prices
 from paring.pruning.allocation import smaller_sizes
-from paring.pruning.cuts import LEAST_WIDTH, can_be_narrowed
+from paring.pruning.cuts import LEAST_WIDTH, can_lose_width
 from paring.serve.manifest import Edits
 from paring.sources.edits import reshape
 
@@ -162,22 +162,24 @@ class BudgetGuide:
 def _smallest(student: Network) -> Network:
     """The deepest cut that there is, with weights that mean nothing."""
     network = student.copy(sharing=student)
-    last = {layer.attends: layer for layer, _ in network.sublayers() if layer.units}
-    narrowed = {path: stack for path, stack in network.find(Stack).items() if can_be_narrowed(stack)}
+    last = {sublayer.attends: sublayer for sublayer, _ in network.sublayers() if sublayer.units}
+    narrowed = {path: stack for path, stack in network.find(Stack).items() if can_lose_width(stack)}
 
     def fewest(part: Part) -> int:
         return min([part.units, *smaller_sizes(part, part.units)])
 
     edits = Edits(
-        units={layer.name: fewest(layer) if layer in last.values() else 0 for layer, _ in network.sublayers()},
+        units={
+            sublayer.name: fewest(sublayer) if sublayer in last.values() else 0 for sublayer, _ in network.sublayers()
+        },
         widths=dict.fromkeys(narrowed, LEAST_WIDTH),
         folded=[path for path, stack in narrowed.items() if stack in network.embeddings()],
         table_bits={},
     )
-    reshape(network, replace(edits, channels={it.name: fewest(it) * it.size for it in network.bundles()}))
-    for product in network.find(Product).values():
-        if not product.weight.any():  # zeros would take no room in the file
-            product.weight = nn.Parameter(torch.full_like(product.weight, 1e-3))
+    reshape(network, replace(edits, channels={it.name: fewest(it) * it.size for it in network.channel_groups()}))
+    for layer in network.find(Layer).values():
+        if not layer.weight.any():  # zeros would take no room in the file
+            layer.weight = nn.Parameter(torch.full_like(layer.weight, 1e-3))
     for embeddings in network.embeddings().values():
         embeddings.variances = nn.ParameterList(map(torch.ones_like, embeddings.variances))  # they are divided by
     return network.to(student.device)

@@ -8,7 +8,7 @@ from paring.pruning.run import Guide
 
 
 @dataclass(frozen=True)
-class Config:
+class FloorGuideConfig:
     first_allowance: float = 0.65  # of the last one
     smallest_cut: float = 0.9
     mild_cut: float = 0.8
@@ -17,7 +17,7 @@ class Config:
     closest_snapshots: float = 1.1  # the ratio of their costs
 
 
-CONFIG = Config()
+CONFIG = FloorGuideConfig()
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Moving the product that leads into a narrowed stream into the embedding tables, which narrows them too."""
+"""Moving the layer that leads into a narrowed stream into the embedding tables, which narrows them too."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paring.ir.capture.program import Batch
 from paring.ir.embeddings import Embeddings
-from paring.ir.layers import Table
+from paring.ir.layers import EmbeddingTable
 from paring.ir.network import Network
 
 _PRIOR_SIGHTINGS = 4  # an entry that was seen this often gets half of the correction that the sample suggests
@@ -17,8 +17,8 @@ def exportable(student: Network, batches: list[Batch]) -> Network:
     """A copy without what only training needs, and with its entries folded."""
     network = student.copy(sharing=student)
     network.drop_readouts()
-    for path, table in network.find(Table).items():
-        network.set_submodule(path, Table(table.weight))
+    for path, table in network.find(EmbeddingTable).items():
+        network.set_submodule(path, EmbeddingTable(table.weight))
     fold_entries(network, batches)
     return network
 

@@ -20,9 +20,9 @@ from paring.train.devices import mixed_precision
 class Activity:
     """What a sublayer's units did on a batch, a line for each token."""
 
-    inputs: Tensor  # (tokens, width), what its first product read
+    inputs: Tensor  # (tokens, width), what its first layer read
     values: Tensor  # (tokens, inner), what its units gave
-    output: Tensor  # (tokens, width), what its last product made of them
+    output: Tensor  # (tokens, width), what its last layer made of them
     rows: Tensor  # (tokens,) the row that each belongs to; tokens past its end are filler
     packing: Packing
     narrow: bool
@@ -35,29 +35,31 @@ def record(network: Network) -> Iterator[dict[Sublayer, Activity]]:
     seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
     first_only = dict(network.sublayers())
 
-    def mark_product(product: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        seen[product] = inputs[0], output
+    def record_layer(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        seen[layer] = inputs[0], output
 
-    def mark(layer: Sublayer, inputs: tuple[Tensor, Packing, bool], _: Tensor) -> None:
+    def mark(sublayer: Sublayer, inputs: tuple[Tensor, Packing, bool], _: Tensor) -> None:
         _, packing, narrow = inputs
         count, length = packing.mask.shape
         rows = (
-            torch.arange(count).to(packing.tokens) if first_only[layer] else packing.tokens[: packing.count] // length
+            torch.arange(count).to(packing.tokens)
+            if first_only[sublayer]
+            else packing.tokens[: packing.count] // length
         )
-        activity[layer] = Activity(seen[layer.expand][0], *seen[layer.project], rows, packing, narrow)
+        activity[sublayer] = Activity(seen[sublayer.expand][0], *seen[sublayer.project], rows, packing, narrow)
 
     with ExitStack() as markers:
-        for layer in first_only:
-            if layer.units:
-                markers.enter_context(layer.expand.register_forward_hook(mark_product))
-                markers.enter_context(layer.project.register_forward_hook(mark_product))
-                markers.enter_context(layer.register_forward_hook(mark))
+        for sublayer in first_only:
+            if sublayer.units:
+                markers.enter_context(sublayer.expand.register_forward_hook(record_layer))
+                markers.enter_context(sublayer.project.register_forward_hook(record_layer))
+                markers.enter_context(sublayer.register_forward_hook(mark))
         yield activity
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Of what a product reads, from so many tokens; and each unit's effect on the model's output."""
+    """Of what a layer reads, from so many tokens; and each unit's effect on the model's output."""
 
     mean: Tensor
     covariance: Tensor
@@ -91,7 +93,7 @@ def random_direction(outputs: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def observe(network: Network, batches: Iterable[Batch], generator: torch.Generator) -> dict[Sublayer | str, Moments]:
-    """The moments of each sublayer's units, and by its name those of the inputs of each product that reads a bundle.
+    """The moments of each sublayer's units, and by its name those of each reader of a channel group.
 
     A unit's effect is the squared change in the output if it were held at its mean, to first order.
     """
@@ -103,7 +105,7 @@ def observe(network: Network, batches: Iterable[Batch], generator: torch.Generat
             direction = (
                 _likely_direction(outputs, generator) if network.caches else random_direction(outputs, generator)
             )
-            tensors = {layer: item.values for layer, item in activity.items()} | inputs
+            tensors = {sublayer: item.values for sublayer, item in activity.items()} | inputs
             gradients = torch.autograd.grad(outputs, list(tensors.values()), direction, materialize_grads=True)
             # Each of a language model's tokens is a case of its own.
             cases = outputs.shape[: 1 + bool(network.caches)].numel()
@@ -128,7 +130,7 @@ def observe(network: Network, batches: Iterable[Batch], generator: torch.Generat
 
 @contextmanager
 def _reading(network: Network) -> Iterator[dict[Sublayer | str, Tensor]]:
-    """The latest input of each product that reads a bundle, as a tensor of its own, to get its own gradient."""
+    """The latest input of each layer that reads a channel group, as a tensor of its own, to get its own gradient."""
     inputs: dict[Sublayer | str, Tensor] = {}
 
     def mark(name: str, _: nn.Module, given: tuple[Tensor]) -> Tensor:
@@ -152,10 +154,10 @@ def _by_channel(network: Network, reader: str, values: Tensor) -> Tensor:
 
 def _likely_direction(logits: Tensor, generator: torch.Generator) -> Tensor:
     """The gradient for a token drawn from the model's own guess. Most of a vocabulary's logits hardly matter."""
-    chances = logits.detach().float().softmax(-1)
-    draws = torch.rand((*chances.shape[:-1], 1), generator=generator).to(chances)
-    drawn = torch.searchsorted(chances.cumsum(-1), draws).clamp(max=chances.shape[-1] - 1)
-    return chances.scatter_add_(-1, drawn, -torch.ones_like(draws)).to(logits.dtype)
+    probabilities = logits.detach().float().softmax(-1)
+    draws = torch.rand((*probabilities.shape[:-1], 1), generator=generator).to(probabilities)
+    drawn = torch.searchsorted(probabilities.cumsum(-1), draws).clamp(max=probabilities.shape[-1] - 1)
+    return probabilities.scatter_add_(-1, drawn, -torch.ones_like(draws)).to(logits.dtype)
 
 
 def _effects(centred: Tensor, gradient: Tensor, rows: Tensor, cases: int, units: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paring.ir.channels import Bundle
+from paring.ir.channels import ChannelGroup
 from paring.ir.layers import Linear
 from paring.ir.network import Network
 from paring.ir.stack import Sublayer
@@ -17,13 +17,13 @@ from paring.pruning.allocation import allocate
 from paring.pruning.channels import Channels
 from paring.pruning.importance import Moments, record
 from paring.pruning.refit import Refit, ranking
-from paring.pruning.width import Reading
-from paring.train.cache import Lesson
+from paring.pruning.width import InputMap
+from paring.train.cache import TeacherBatch
 from paring.train.devices import mixed_precision
 
 # Regrowth looks at this many of a sublayer's latest dropped columns; earlier ones were weaker still.
 _RESERVE_COLUMNS = 384
-_Part = TypeVar("_Part", Sublayer, Bundle)
+_Part = TypeVar("_Part", Sublayer, ChannelGroup)
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class Momenta:
     """What the latest training left, by name."""
 
     shares: dict[str, float] = field(default_factory=dict)  # each sublayer's, of the mean size of the momentum
-    readers: dict[str, Tensor] = field(default_factory=dict)  # the momentum of each product outside the sublayers
+    readers: dict[str, Tensor] = field(default_factory=dict)  # the momentum of each layer outside the sublayers
 
     @classmethod
     def of(cls, network: Network, momentum: Mapping[Tensor, Tensor]) -> "Momenta":
         sizes = {
-            layer.name: float(momentum[layer.project.weight].abs().mean())
-            for layer, _ in network.sublayers()
-            if layer.project.weight in momentum
+            sublayer.name: float(momentum[sublayer.project.weight].abs().mean())
+            for sublayer, _ in network.sublayers()
+            if sublayer.project.weight in momentum
         }
         total = sum(sizes.values())
         weights = {name: getattr(network.body, name).weight for name in network.coupling.readers}
@@ -51,7 +51,7 @@ class Pruner:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self._reserve = {layer.name: _incoming(layer)[:0] for layer, _ in network.sublayers()}
+        self._reserve = {sublayer.name: _incoming(sublayer)[:0] for sublayer, _ in network.sublayers()}
 
     def on(self, network: Network) -> "Pruner":
         """A pruner with the same reserve, for a copy of the network."""
@@ -59,12 +59,12 @@ class Pruner:
         pruner._reserve = dict(self._reserve)
         return pruner
 
-    def follow(self, readings: Mapping[Sublayer, Reading]) -> None:
+    def follow(self, input_maps: Mapping[Sublayer, InputMap]) -> None:
         """Keep the reserve usable after the residual stream was narrowed."""
-        for layer, reading in readings.items():
-            reserve = self._reserve[layer.name]
-            weight, bias = reading.adapt(reserve[..., :-1], reserve[..., -1])
-            self._reserve[layer.name] = torch.cat([weight, bias[..., None]], -1)
+        for sublayer, input_map in input_maps.items():
+            reserve = self._reserve[sublayer.name]
+            weight, bias = input_map.adapt(reserve[..., :-1], reserve[..., -1])
+            self._reserve[sublayer.name] = torch.cat([weight, bias[..., None]], -1)
 
     @torch.no_grad()
     def drop(
@@ -77,30 +77,30 @@ class Pruner:
     ) -> None:
         """Remove the least needed units until the rest fit the budget, and refit those.
 
-        Channels keep no reserve, as what they read is cut too. So the bundles regrow at once, by `regrown` of
+        Channels keep no reserve, as what they read is cut too. So the channel groups regrow at once, by `regrown` of
         their cost, among the channels that they were about to lose.
         """
         refits = {key: Refit(key.project.weight, it) for key, it in moments.items() if isinstance(key, Sublayer)}
         channels = Channels(self.network, {key: it for key, it in moments.items() if isinstance(key, str)})
         rankings: dict[Part, tuple[Tensor, Tensor]] = {it: ranking([refits[it]], unit_step(it)) for it in refits}
-        rankings |= {it: channels.ranking(it, unit_step(it)) for it in prices if isinstance(it, Bundle)}
-        harms = {part: harm.cpu().numpy() for part, (_, harm) in rankings.items()}
+        rankings |= {it: channels.ranking(it, unit_step(it)) for it in prices if isinstance(it, ChannelGroup)}
+        saliencies = {part: saliency.cpu().numpy() for part, (_, saliency) in rankings.items()}
         going, staying = {}, {}
-        for part, kept in allocate(harms, prices, budget).items():
+        for part, kept in allocate(saliencies, prices, budget).items():
             gone, left = rankings[part][0].split([part.units - kept, kept])
-            if isinstance(part, Bundle):
+            if isinstance(part, ChannelGroup):
                 going[part], staying[part] = channels.by_momentum(part, gone, momenta or {}), left
             elif len(gone):
                 incoming, (weight, shift) = _incoming(part), refits[part].without(gone, left)
                 reserve = torch.cat([self._reserve[part.name], incoming[gone]])
                 self._reserve[part.name] = reserve[-max(1, _RESERVE_COLUMNS // part.mixer.size) :]
                 part.project = Linear(weight, part.project.bias + shift)
-                part.expand = _as_product(incoming[left])
+                part.expand = _as_linear(incoming[left])
         # A channel is paid for where it is written and where it is read, so their prices add up to twice the cost.
-        spare = regrown * sum(prices[bundle].per_unit * len(left) for bundle, left in staying.items()) / 2
+        spare = regrown * sum(prices[group].per_unit * len(left) for group, left in staying.items()) / 2
         room = {it: len(units) * (len(staying[it]) >= unit_step(it)) for it, (units, _) in going.items()}
-        for bundle, count in _divide({it: size for it, (_, size) in going.items()}, room, prices, spare).items():
-            staying[bundle] = torch.cat([staying[bundle], going[bundle][0][:count]])
+        for group, count in _divide({it: size for it, (_, size) in going.items()}, room, prices, spare).items():
+            staying[group] = torch.cat([staying[group], going[group][0][:count]])
         channels.keep(staying)
 
     def regrow(
@@ -108,44 +108,46 @@ class Pruner:
         shares: Mapping[str, float],
         prices: Mapping[Part, Price],
         budget: float,
-        lessons: Iterable[Lesson],
-        loss: Callable[[Network, Lesson], Tensor],
+        batches: Iterable[TeacherBatch],
+        loss: Callable[[Network, TeacherBatch], Tensor],
     ) -> None:
         """Spend at most `budget` on dropped units, divided by `shares`. They start with zero output."""
-        layers = {layer: shares.get(layer.name, 0.0) for layer, _ in self.network.sublayers() if layer.units}
-        counts = _divide(layers, {layer: len(self._reserve[layer.name]) for layer in layers}, prices, budget)
+        layers = {
+            sublayer: shares.get(sublayer.name, 0.0) for sublayer, _ in self.network.sublayers() if sublayer.units
+        }
+        counts = _divide(layers, {sublayer: len(self._reserve[sublayer.name]) for sublayer in layers}, prices, budget)
         if not counts:
             return
-        pulls = self._pulls(list(counts), lessons, loss)
+        pulls = self._pulls(list(counts), batches, loss)
         with torch.no_grad():
-            for layer, count in counts.items():
-                waking, resting = pulls[layer].argsort(descending=True).tensor_split([count])
-                reserve = self._reserve[layer.name]
-                layer.expand = _as_product(torch.cat([_incoming(layer), reserve[waking]]))
-                weight = functional.pad(layer.project.weight, (0, count * layer.mixer.size))
-                layer.project = Linear(weight, layer.project.bias)
-                self._reserve[layer.name] = reserve[resting.sort().values]
+            for sublayer, count in counts.items():
+                waking, resting = pulls[sublayer].argsort(descending=True).tensor_split([count])
+                reserve = self._reserve[sublayer.name]
+                sublayer.expand = _as_linear(torch.cat([_incoming(sublayer), reserve[waking]]))
+                weight = functional.pad(sublayer.project.weight, (0, count * sublayer.mixer.size))
+                sublayer.project = Linear(weight, sublayer.project.bias)
+                self._reserve[sublayer.name] = reserve[resting.sort().values]
 
     def _pulls(
-        self, layers: list[Sublayer], lessons: Iterable[Lesson], loss: Callable[[Network, Lesson], Tensor]
+        self, layers: list[Sublayer], batches: Iterable[TeacherBatch], loss: Callable[[Network, TeacherBatch], Tensor]
     ) -> dict[Sublayer, Tensor]:
         """For each unit in reserve, the size of the summed gradient that its output weights would get."""
-        sums: dict[Sublayer, list[Tensor]] = {layer: [] for layer in layers}
+        sums: dict[Sublayer, list[Tensor]] = {sublayer: [] for sublayer in layers}
         with record(self.network) as activity:
-            for lesson in lessons:
+            for batch in batches:
                 with torch.enable_grad(), mixed_precision(self.network.device):
-                    value = loss(self.network, lesson)
-                gradients = torch.autograd.grad(value, [activity[layer].output for layer in layers])
-                for layer, gradient in zip(layers, gradients, strict=True):
-                    item = activity[layer]
+                    value = loss(self.network, batch)
+                gradients = torch.autograd.grad(value, [activity[sublayer].output for sublayer in layers])
+                for sublayer, gradient in zip(layers, gradients, strict=True):
+                    item = activity[sublayer]
                     with torch.no_grad(), mixed_precision(self.network.device):
-                        values = layer.mixer(
-                            _as_product(self._reserve[layer.name])(item.inputs), item.packing, item.narrow
+                        values = sublayer.mixer(
+                            _as_linear(self._reserve[sublayer.name])(item.inputs), item.packing, item.narrow
                         )
-                        sums[layer].append(((values - values.mean(0)).T @ gradient).float())
+                        sums[sublayer].append(((values - values.mean(0)).T @ gradient).float())
         return {
-            layer: torch.stack(parts).sum(0).view(len(self._reserve[layer.name]), -1).norm(dim=1)
-            for layer, parts in sums.items()
+            sublayer: torch.stack(parts).sum(0).view(len(self._reserve[sublayer.name]), -1).norm(dim=1)
+            for sublayer, parts in sums.items()
         }
 
 
@@ -165,12 +167,14 @@ def _divide(
     return {part: count for part, count in counts.items() if count}
 
 
-def _incoming(layer: Sublayer) -> Tensor:
-    """(units, parts, size, width + 1): each unit's rows of the first product, with the bias last."""
-    joined = torch.cat([layer.expand.weight, layer.expand.bias[:, None]], 1).detach()
-    return joined.view(3 if layer.attends else 1, layer.units, layer.mixer.size, layer.width + 1).transpose(0, 1)
+def _incoming(sublayer: Sublayer) -> Tensor:
+    """(units, parts, size, width + 1): each unit's rows of the first layer, with the bias last."""
+    joined = torch.cat([sublayer.expand.weight, sublayer.expand.bias[:, None]], 1).detach()
+    return joined.view(3 if sublayer.attends else 1, sublayer.units, sublayer.mixer.size, sublayer.width + 1).transpose(
+        0, 1
+    )
 
 
-def _as_product(incoming: Tensor) -> Linear:
+def _as_linear(incoming: Tensor) -> Linear:
     joined = incoming.transpose(0, 1).flatten(0, 2)
     return Linear(joined[:, :-1], joined[:, -1].clone())

@@ -1,4 +1,4 @@
-"""Least squares for a product whose inputs are taken away, and which of them it can best do without."""
+"""Least squares for a layer whose inputs are taken away, and which of them it can best do without."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ class Refit:
 
     def __init__(self, weight: Tensor, moments: Moments) -> None:
         variance = moments.covariance.diagonal()
-        self._spread = variance.clamp(min=float(variance.mean()) * 1e-4 + 1e-12).sqrt()
-        self._correlation = moments.covariance / torch.outer(self._spread, self._spread)
+        self._deviation = variance.clamp(min=float(variance.mean()) * 1e-4 + 1e-12).sqrt()
+        self._correlation = moments.covariance / torch.outer(self._deviation, self._deviation)
         damping = _DAMPING + 0.1 * len(variance) / moments.tokens
         for factor in (1, 4, 16, 1e3):  # low precision can leave nearly equal units a little indefinite
             self._correlation.diagonal().fill_(1 + damping * factor)
@@ -28,15 +28,15 @@ class Refit:
                 break
         self._size = len(variance) // len(moments.effect)
         self._moments = moments
-        self._weight = (weight.detach() * self._spread).T.contiguous()  # (inputs, outputs)
+        self._weight = (weight.detach() * self._deviation).T.contiguous()  # (inputs, outputs)
 
     def without(self, going: Tensor, staying: Tensor) -> tuple[Tensor, Tensor]:
         """The weight with which the `staying` units best do the work of all, and what to add to the bias."""
         gone, kept = _columns(going, self._size), _columns(staying, self._size)
         factor = torch.linalg.cholesky(_part(self._correlation, kept, kept))
         takeover = torch.cholesky_solve(_part(self._correlation, kept, gone) @ self._weight[gone], factor)
-        weight, mean = (self._weight[kept] + takeover).T / self._spread[kept], self._moments.mean
-        return weight, (mean / self._spread) @ self._weight - weight @ mean[kept]
+        weight, mean = (self._weight[kept] + takeover).T / self._deviation[kept], self._moments.mean
+        return weight, (mean / self._deviation) @ self._weight - weight @ mean[kept]
 
     def start(self) -> "_Remainder":
         energy = _energy(self._weight, _blocks(self._correlation, self._size)).clamp(min=1e-20)
@@ -54,34 +54,34 @@ class _Remainder:
     size: int
 
     def alone(self) -> Tensor:
-        """The harm of losing each unit by itself."""
+        """The loss from dropping each unit by itself."""
         return self.sensitivity * _energy(self.weight, torch.linalg.inv(_blocks(self.inverse, self.size)))
 
     def in_turn(self, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The harm of losing each chosen unit after those before it, and the factors that give it."""
+        """The loss from dropping each chosen unit after those before it, and the factors that give it."""
         gone = _columns(chosen, self.size)
         factor = torch.linalg.cholesky(_part(self.inverse, gone, gone))
         moved = torch.linalg.solve_triangular(factor, self.weight[gone], upper=False)
         return self.sensitivity[chosen] * moved.reshape(len(chosen), -1).square().sum(1), factor, moved
 
     def without(self, going: Tensor, staying: Tensor) -> tuple[Tensor, "_Remainder"]:
-        harm, factor, moved = self.in_turn(going)
+        saliency, factor, moved = self.in_turn(going)
         gone, kept = _columns(going, self.size), _columns(staying, self.size)
         across = torch.linalg.solve_triangular(factor, _part(self.inverse, gone, kept), upper=False)
         weight = self.weight[kept].addmm_(across.T, moved, alpha=-1)
         inverse = _part(self.inverse, kept, kept).addmm_(across.T, across, alpha=-1)
-        return harm, _Remainder(weight, inverse, self.sensitivity[staying], self.size)
+        return saliency, _Remainder(weight, inverse, self.sensitivity[staying], self.size)
 
 
 def ranking(refits: Sequence[Refit], step: int) -> tuple[Tensor, Tensor]:
-    """The units that all these products read, from the least needed, and the harm of losing each after those before.
+    """The units that all these layers read, from the least needed, and the loss from dropping each after those before.
 
     Units go in groups, of a multiple of `step`. After each the rest are refitted, so that of two units that do
     the same job, one is kept.
     """
     remainders = [refit.start() for refit in refits]
     units = torch.arange(len(remainders[0].sensitivity), device=remainders[0].weight.device)
-    order, harms = [], []
+    order, saliencies = [], []
     while len(units):
         count = max(1, len(units) // (4 * step)) * step
         # Each of two twins looks spare when taken alone. In turn, the second doesn't.
@@ -91,9 +91,9 @@ def ranking(refits: Sequence[Refit], step: int) -> tuple[Tensor, Tensor]:
         staying = torch.cat([spared, strong])
         after = [it.without(going, staying) for it in remainders]
         order.append(units[going])
-        harms.append(torch.stack([harm for harm, _ in after]).sum(0))
+        saliencies.append(torch.stack([saliency for saliency, _ in after]).sum(0))
         remainders, units = [remainder for _, remainder in after], units[staying]
-    return torch.cat(order), torch.cat(harms).clamp(min=0)
+    return torch.cat(order), torch.cat(saliencies).clamp(min=0)
 
 
 def _columns(units: Tensor, size: int) -> Tensor:

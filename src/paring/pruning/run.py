@@ -15,16 +15,16 @@ from paring.passes.prices import Pricing
 from paring.pruning.cuts import Cutter
 from paring.pruning.momentum import Momenta
 from paring.pruning.sparse import SparseMomentum
-from paring.train.checkpoint import Journal
-from paring.train.data_parallel import Team
+from paring.train.checkpoint import Checkpoint
+from paring.train.data_parallel import Workers
 from paring.train.learning_rates import PRETRAINED_RATE, trained_together
-from paring.train.loader import Lessons
+from paring.train.loader import TeacherLoader
 from paring.train.loop import AfterStep, Progress, train
 from paring.train.schedule import Deadline, Schedule, Steps
 
 
 @dataclass(frozen=True)
-class Config:
+class DistillationConfig:
     pruning_share: float = 0.6  # of the run; the rest only trains, at a falling rate
     regrown_share: float = 0.04  # of the budget at the start; it falls to zero
     safe_cut: float = 0.9  # a deeper one is tried out, and made again more gently if it goes too far
@@ -36,7 +36,7 @@ class Config:
     observed_batches: tuple[int, int] = (8, 20)
 
 
-CONFIG = Config()
+CONFIG = DistillationConfig()
 
 
 class Guide(Protocol):
@@ -57,11 +57,11 @@ class Distillation:
     """Trains `student` in place until the `deadline`, or for `most_steps`. `kept` are the networks to checkpoint."""
 
     student: Network
-    lessons: Lessons
+    loader: TeacherLoader
     schedule: Schedule
     deadline: Deadline
     progress: Progress
-    journal: Journal
+    checkpoint: Checkpoint
     kept: dict[str, Network]
     most_steps: float = math.inf
     rate: float = PRETRAINED_RATE
@@ -73,12 +73,12 @@ class Distillation:
 
         The run is as long as the teacher takes for so many `batches`. `size` is the student's share of its first cost.
         """
-        cutter, momenta = Cutter(self.student, pricing, self.lessons.teacher, seed), Momenta()
+        cutter, momenta = Cutter(self.student, pricing, self.loader.teacher, seed), Momenta()
         rounds, deepest, observed = (
             float(np.interp(math.log(max(batches, 1)), np.log(CONFIG.lengths), pair))
             for pair in (CONFIG.rounds, CONFIG.deepest_cut, CONFIG.observed_batches)
         )
-        first_round, earlier = self.journal.fact("pruning") or (0, 0.0)  # the share that an earlier run did
+        first_round, earlier = self.checkpoint.fact("pruning") or (0, 0.0)  # the share that an earlier run did
         done = min(1.0, earlier / CONFIG.pruning_share)
         late, resumed_at = self.deadline.share(1 - (1 - CONFIG.pruning_share) / _left(done)), done
         length = late.left()
@@ -99,7 +99,7 @@ class Distillation:
             if share < 1:
                 yield
                 self.progress("Cutting what is least needed")
-                seen = list(islice(self.lessons, round(observed)))
+                seen = list(islice(self.loader, round(observed)))
                 was_cut = cutter.cut(share, seen, CONFIG.regrown_share * (1 - done), momenta)
                 if not was_cut and done == 1:
                     break
@@ -126,11 +126,11 @@ class Distillation:
     def train_whole(self, sparsity: Sparsity | None) -> None:
         """Without changing its shape. With a `sparsity`, single weights go as it learns."""
         sparse = SparseMomentum(self.student, sparsity) if sparsity else None
-        steps = self._steps(self.schedule, "steps", 1, 1, self.journal.fact("distilling") or 0.0)
+        steps = self._steps(self.schedule, "steps", 1, 1, self.checkpoint.fact("distilling") or 0.0)
         self._train(
             steps,
             lambda done: min(1.0, (1 - done) / (1 - CONFIG.pruning_share)),
-            self.journal.keeping(
+            self.checkpoint.saving(
                 "distilling", self.kept, steps, lambda line: self._saying(steps.done, f"Distilling: {line}")
             ),
             (lambda adam: sparse(steps.done, adam)) if sparse else None,
@@ -153,8 +153,8 @@ class Distillation:
 
         def progress(line: str) -> None:
             share = shares[0] + (shares[1] - shares[0]) * steps.done
-            if self.journal.is_due:
-                self.journal.keep(self.kept, pruning=(round_after, share))
+            if self.checkpoint.is_due:
+                self.checkpoint.save(self.kept, pruning=(round_after, share))
             self._saying(share, f"Distilling at {size:.0%} of the layers' cost: {line}")
 
         # A model that has lost little needs only small steps.
@@ -164,17 +164,17 @@ class Distillation:
     def _train(
         self, steps: Steps, factor: Callable[[float], float], progress: Progress, after_step: AfterStep | None = None
     ) -> Mapping[Tensor, Tensor]:
-        networks, factors = trained_together(self.student, self.lessons.teacher, self.rate)
+        networks, factors = trained_together(self.student, self.loader.teacher, self.rate)
         return train(
             networks,
-            self.lessons,
-            lambda _, lesson: self.lessons.teacher.loss(self.student, lesson),
+            self.loader,
+            lambda _, batch: self.loader.teacher.loss(self.student, batch),
             rate=lambda done: self.rate * factor(done),
             steps=steps,
             progress=progress,
             faster=factors,
             after_step=after_step,
-            team=Team.of(self.student, self.lessons) if steps.deadline.left() > 0 else None,
+            workers=Workers.of(self.student, self.loader) if steps.deadline.left() > 0 else None,
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from paring.ir.layers import Convolution, Product
+from paring.ir.layers import Convolution, Layer
 from paring.ir.network import Network
 from paring.options import Sparsity
 
@@ -26,13 +26,13 @@ class _Layer:
 
 
 def sparse_weights(network: Network, sparsity: Sparsity) -> list[Tensor]:
-    """Those that are thinned. Tiny products, and those whose inputs don't divide into runs, stay dense."""
+    """Those that are thinned. Tiny layers, and those whose inputs don't divide into runs, stay dense."""
     return [
-        product.weight
-        for product in network.find(Product).values()
-        if product.weight.requires_grad and product.weight.numel() >= _FEWEST_WEIGHTS
-        if product.weight.shape[1] % (sparsity.run or 1) == 0
-        if not (isinstance(product, Convolution) and product.weight.shape[1] == 1 < product.form.groups)
+        layer.weight
+        for layer in network.find(Layer).values()
+        if layer.weight.requires_grad and layer.weight.numel() >= _FEWEST_WEIGHTS
+        if layer.weight.shape[1] % (sparsity.run or 1) == 0
+        if not (isinstance(layer, Convolution) and layer.weight.shape[1] == 1 < layer.form.groups)
     ]
 
 
@@ -42,7 +42,7 @@ class SparseMomentum:
     def __init__(self, network: Network, sparsity: Sparsity) -> None:
         self._sparsity = sparsity
         self._layers = [_Layer(it, torch.ones_like(it, dtype=torch.bool)) for it in sparse_weights(network, sparsity)]
-        self._total = sum(layer.weight.numel() for layer in self._layers)
+        self._total = sum(sublayer.weight.numel() for sublayer in self._layers)
         self._updated, self._thinned = 0.0, False
 
     @torch.no_grad()
@@ -64,7 +64,7 @@ class SparseMomentum:
     def finish(self) -> None:
         """A run too short to have reached the budget reaches it now."""
         if not self._thinned:
-            self.thin(1.0, [layer.weight.abs() / layer.weight.norm() for layer in self._layers])
+            self.thin(1.0, [sublayer.weight.abs() / sublayer.weight.norm() for sublayer in self._layers])
         self._mask()
 
     @torch.no_grad()
@@ -76,34 +76,36 @@ class SparseMomentum:
         going = round(share * (1 - (1 - way) ** 3) * self._total)
         masks = torch.ones_like(ranks, dtype=torch.bool)
         masks[ranks.topk(going, largest=False, sorted=False).indices] = False
-        for layer, mask in zip(self._layers, masks.split([it.weight.numel() for it in self._layers]), strict=True):
-            layer.active = mask.view(layer.weight.shape)
+        for sublayer, mask in zip(self._layers, masks.split([it.weight.numel() for it in self._layers]), strict=True):
+            sublayer.active = mask.view(sublayer.weight.shape)
         self._mask()
 
     @torch.no_grad()
     def exchange(self, fraction: float, scores: list[Tensor], momenta: list[Tensor]) -> None:
         """Each layer drops this fraction of its weakest weights. As many regrow, from zero, where the momentum is."""
-        counts = [round(fraction * int(layer.active.sum())) for layer in self._layers]
+        counts = [round(fraction * int(sublayer.active.sum())) for sublayer in self._layers]
         if self._sparsity.run:
-            for layer, count, score, momentum in zip(self._layers, counts, scores, momenta, strict=True):
-                self._exchange_in_runs(layer, count, score, momentum)
+            for sublayer, count, score, momentum in zip(self._layers, counts, scores, momenta, strict=True):
+                self._exchange_in_runs(sublayer, count, score, momentum)
         else:
-            for layer, count, score in zip(self._layers, counts, scores, strict=True):
-                weakest = score.masked_fill(~layer.active, torch.inf).flatten().topk(count, largest=False).indices
-                layer.active.view(-1)[weakest] = False
+            for sublayer, count, score in zip(self._layers, counts, scores, strict=True):
+                weakest = score.masked_fill(~sublayer.active, torch.inf).flatten().topk(count, largest=False).indices
+                sublayer.active.view(-1)[weakest] = False
             self._mask()
-            for layer, count, momentum in zip(self._layers, self._divide(sum(counts), momenta), momenta, strict=True):
-                layer.active.view(-1)[momentum.masked_fill(layer.active, -1).flatten().topk(count).indices] = True
+            for sublayer, count, momentum in zip(
+                self._layers, self._divide(sum(counts), momenta), momenta, strict=True
+            ):
+                sublayer.active.view(-1)[momentum.masked_fill(sublayer.active, -1).flatten().topk(count).indices] = True
         self._mask()
 
     def _divide(self, freed: int, momenta: list[Tensor]) -> list[int]:
         """By each layer's share of the momentum of its active weights, on their own scale, as far as it has room."""
         sizes = [
-            float(momentum[layer.active].sum() * layer.weight[layer.active].abs().mean().nan_to_num())
-            for layer, momentum in zip(self._layers, momenta, strict=True)
+            float(momentum[sublayer.active].sum() * sublayer.weight[sublayer.active].abs().mean().nan_to_num())
+            for sublayer, momentum in zip(self._layers, momenta, strict=True)
         ]
         shares = torch.tensor(sizes, dtype=torch.float64) + 1e-30
-        room = torch.tensor([int((~layer.active).sum()) for layer in self._layers])
+        room = torch.tensor([int((~sublayer.active).sum()) for sublayer in self._layers])
         counts = torch.zeros_like(room)
         while left := freed - int(counts.sum()):
             wanted = shares * (counts < room)
@@ -113,14 +115,14 @@ class SparseMomentum:
             counts = (counts + more).minimum(room)
         return counts.tolist()
 
-    def _exchange_in_runs(self, layer: _Layer, count: int, score: Tensor, momentum: Tensor) -> None:
+    def _exchange_in_runs(self, sublayer: _Layer, count: int, score: Tensor, momentum: Tensor) -> None:
         """A run must keep its number of weights, so none move between layers."""
-        active = self._runs(layer.active)
+        active = self._runs(sublayer.active)
         weakness, going = self._runs(score).masked_fill(~active, torch.inf).min(1)
         coming = self._runs(momentum).masked_fill(active, -1).argmax(1)
         runs = weakness.topk(min(count, len(active)), largest=False).indices
         active[runs, going[runs]], active[runs, coming[runs]] = False, True
-        layer.active = self._from_runs(active, layer.weight)
+        sublayer.active = self._from_runs(active, sublayer.weight)
 
     def _safe(self, score: Tensor) -> Tensor:
         """The weights that may not go: the best of each run, or a few of the layer's best."""
@@ -139,5 +141,5 @@ class SparseMomentum:
         return runs.view(like.movedim(1, -1).shape).movedim(-1, 1).contiguous()
 
     def _mask(self) -> None:
-        for layer in self._layers:
-            layer.weight.mul_(layer.active)
+        for sublayer in self._layers:
+            sublayer.weight.mul_(sublayer.active)

@@ -16,7 +16,7 @@ from paring.pruning.floor_guide import FloorGuide, Snapshot, with_snapshot
 from paring.pruning.folding import exportable
 from paring.pruning.run import Distillation
 from paring.serve.recipe import Recipe
-from paring.train.learning_rates import thawed
+from paring.train.learning_rates import unfrozen
 from paring.train.schedule import Deadline
 
 NO_TIME = "--time left no room for training it. Allow more"
@@ -34,32 +34,32 @@ class Pruning:
         run, network = self._run, self._run.network
         if network.find(Experts):
             return "it is a mixture of experts"
-        if not network.bundles() and not any(layer.units for layer, _ in network.sublayers()):
+        if not network.channel_groups() and not any(sublayer.units for sublayer, _ in network.sublayers()):
             return "it has no heads, neurons or channels that are free to go"
         if fewest_batches and self._batches(run.schedule.deadline, "batches in the run") < fewest_batches:
             return NO_TIME
         return None
 
     def start(self) -> Network:
-        """The student. From here on, the teacher's lessons have hints for it."""
+        """The student. From here on, the teacher's batches have hints for it."""
         if self._student is None:
-            self._student = thawed(self._run.journal.recall("student") or self._run.network)
-            self._labelling.teacher.enrol(self._student)
+            self._student = unfrozen(self._run.checkpoint.load("student") or self._run.network)
+            self._labelling.teacher.attach(self._student)
         return self._student
 
     def prune(
         self, deadline: Deadline, *, integer: bool, aim: float, keep: float | None, for_a_cascade: bool
     ) -> list[Candidate]:
         """In float, from the mildest on, until `aim` times the floor is used, or the share `keep` is left."""
-        run, student, journal = self._run, self.start(), self._run.journal
+        run, student, checkpoint = self._run, self.start(), self._run.checkpoint
         run.progress("Measuring what each part costs")
         prices = run.latency(integer)
         full_cost, weights = cost_of(run.network, prices), count_weights(run.network, tables=False)
         budgets = [kept_share(keep, weights)] if keep else user_budgets(run.budgets, prices)
         budget = BudgetGuide(student, budgets, prices, self._write, refuses=False) if budgets else None
         snapshots = [
-            Snapshot(journal.recall(f"snapshot {index}") or student, cost, used)
-            for index, (cost, used) in enumerate(journal.fact("snapshots") or [])
+            Snapshot(checkpoint.load(f"snapshot {index}") or student, cost, used)
+            for index, (cost, used) in enumerate(checkpoint.fact("snapshots") or [])
         ]
         measured: dict[tuple[int, float], float] = {}
 
@@ -67,14 +67,14 @@ class Pruning:
             return cost_of(student, prices) / full_cost
 
         def floor_used() -> float:
-            state = self._labelling.lessons.count, size()
+            state = self._labelling.loader.count, size()
             if state not in measured:
                 measured[state] = run.validation.floor_used(student)
             return measured[state]
 
-        if not journal.fact("pruned") and (budget is None or budget.must_cut() or size() < 1):
-            lessons, kept = self._labelling.lessons, {"student": student}
-            distillation = Distillation(student, lessons, run.schedule, deadline, run.progress, journal, kept)
+        if not checkpoint.fact("pruned") and (budget is None or budget.must_cut() or size() < 1):
+            loader, kept = self._labelling.loader, {"student": student}
+            distillation = Distillation(student, loader, run.schedule, deadline, run.progress, checkpoint, kept)
             # A cascade's thresholds make its path fine; a single model has only its snapshots.
             guide = FloorGuide(floor_used, size, aim, budget, starts_mildly=not for_a_cascade)
             batches = self._batches(deadline, "batches to prune")
@@ -82,8 +82,8 @@ class Pruning:
                 if size() < 1:
                     snapshots = with_snapshot(snapshots, Snapshot(student.copy(), size(), floor_used()))
                     networks = {f"snapshot {index}": item.network for index, item in enumerate(snapshots)}
-                    journal.keep(networks, snapshots=[(item.cost, item.floor_used) for item in snapshots])
-            journal.keep({}, pruned=True)
+                    checkpoint.save(networks, snapshots=[(item.cost, item.floor_used) for item in snapshots])
+            checkpoint.save({}, pruned=True)
         if run.job.target and snapshots:
             run.notes.append(describe.on_target(run.job.target, prices.slowdown(snapshots[-1].network)))
         return [self._candidate(snapshot, weights) for snapshot in snapshots]

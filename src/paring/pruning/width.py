@@ -22,14 +22,14 @@ _RIDGE = 5e-3
 
 
 @dataclass(frozen=True)
-class Reading:
+class InputMap:
     """old = new @ matrix + offset: how values of the old width are best told from those of the new."""
 
     matrix: Tensor
     offset: Tensor
 
     def adapt(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """A product's weight (..., old width) and bias, made to read the new values."""
+        """A layer's weight (..., old width) and bias, made to read the new values."""
         return weight @ self.matrix.T, bias + weight @ self.offset
 
 
@@ -48,31 +48,33 @@ class _Streams:
 @torch.no_grad()
 def narrow(
     network: Network, stack: Stack, width: int, batches: Iterable[Batch], generator: torch.Generator
-) -> dict[Sublayer, Reading]:
-    """Narrow the stack in place. Returns how each sublayer's first product now reads its input."""
+) -> dict[Sublayer, InputMap]:
+    """Narrow the stack in place. Returns how each sublayer's first layer now reads its input."""
     streams = _observe(network, stack, batches, generator)
     basis = _basis(streams, stack, width)
     unchanged = Linear(torch.eye(len(basis), device=basis.device))
     entry, exit = stack.entry or unchanged, stack.exit or unchanged
     stack.entry = Linear(basis.T @ entry.weight, entry.bias @ basis)
     new = [part.float() @ basis for part in streams.values[0]]
-    readings = {}
-    for index, layer in enumerate(stack.sublayers):
+    input_maps = {}
+    for index, sublayer in enumerate(stack.sublayers):
         old, old_output = (streams.real(streams.values[place]) for place in (index, index + 1))
-        readings[layer] = _narrow_branch(layer, basis, old, streams.real(new))
+        input_maps[sublayer] = _narrow_branch(sublayer, basis, old, streams.real(new))
         with mixed_precision(basis.device):
-            new = [layer(part, p, index == stack.narrows_at) for part, p in zip(new, streams.packings, strict=True)]
-        if layer.norm_after:
+            new = [
+                sublayer(part, p, index == stack.first_only_from) for part, p in zip(new, streams.packings, strict=True)
+            ]
+        if sublayer.norm_after:
             gain, shift = _fit_channels(streams.real(new), old_output @ basis)
-            layer.norm_after.weight.copy_(gain)
-            layer.norm_after.bias.copy_(shift)
+            sublayer.norm_after.weight.copy_(gain)
+            sublayer.norm_after.bias.copy_(shift)
             new = [part * gain + shift for part in new]
-        if layer.readout:
-            reading = _fit_reading(streams.real(new), old_output, basis.T)
-            layer.readout = Readout(*reading.adapt(layer.readout.weight, layer.readout.bias))
-    reading = _fit_reading(streams.real(new), streams.real(streams.values[-1]), basis.T)
-    stack.exit = Linear(*reading.adapt(exit.weight, exit.bias))
-    return readings
+        if sublayer.readout:
+            input_map = _fit_input_map(streams.real(new), old_output, basis.T)
+            sublayer.readout = Readout(*input_map.adapt(sublayer.readout.weight, sublayer.readout.bias))
+    input_map = _fit_input_map(streams.real(new), streams.real(streams.values[-1]), basis.T)
+    stack.exit = Linear(*input_map.adapt(exit.weight, exit.bias))
+    return input_maps
 
 
 def _observe(network: Network, stack: Stack, batches: Iterable[Batch], generator: torch.Generator) -> _Streams:
@@ -87,8 +89,8 @@ def _observe(network: Network, stack: Stack, batches: Iterable[Batch], generator
     moments = torch.zeros(len(values), stack.width, stack.width, device=network.device)
     with ExitStack() as markers, mixed_precision(network.device):
         markers.enter_context(stack.layers[0].register_forward_pre_hook(mark_start))
-        for layer in stack.layers:
-            markers.enter_context(layer.register_forward_hook(lambda _, __, output: places.append(output)))
+        for sublayer in stack.layers:
+            markers.enter_context(sublayer.register_forward_hook(lambda _, __, output: places.append(output)))
         for batch in batches:
             with torch.enable_grad():
                 outputs = network(**batch)
@@ -105,7 +107,7 @@ def _observe(network: Network, stack: Stack, batches: Iterable[Batch], generator
 def _basis(streams: _Streams, stack: Stack, width: int) -> Tensor:
     """(old width, new width), orthonormal."""
     device = streams.sensitivity.device
-    spread, size = torch.zeros(2, stack.width, stack.width)
+    deviation, size = torch.zeros(2, stack.width, stack.width)
     for batches in streams.values:
         values = streams.real(batches)
         mean = values.mean(0)
@@ -113,12 +115,12 @@ def _basis(streams: _Streams, stack: Stack, width: int) -> Tensor:
         with mixed_precision(device):
             covariance = (centred.T @ centred).float().cpu() / len(values)
         scale = covariance.diagonal().median().clamp(min=1e-12)
-        spread += covariance / scale
+        deviation += covariance / scale
         size += (covariance + torch.outer(mean, mean).cpu()) / scale
     # The norms need the stream's mean and its largest directions, whether or not anything else reads them.
     needed = torch.cat([torch.ones(stack.width, 1), _leading(size, width // 16)], 1)
-    known = spread @ needed
-    unknown = spread - known @ torch.linalg.pinv(needed.T @ known, hermitian=True) @ known.T
+    known = deviation @ needed
+    unknown = deviation - known @ torch.linalg.pinv(needed.T @ known, hermitian=True) @ known.T
     variances, directions = torch.linalg.eigh(unknown)
     root = directions * variances.clamp(min=0).sqrt()
     pulled = streams.sensitivity.cpu() @ root
@@ -127,7 +129,7 @@ def _basis(streams: _Streams, stack: Stack, width: int) -> Tensor:
         [1, width - 1], 1
     )
     # A norm scales each channel by itself, so turn to where the old norms' gains come closest to doing that.
-    gains = [layer.norm_after.weight.abs().cpu() for layer in stack.sublayers if layer.norm_after]
+    gains = [sublayer.norm_after.weight.abs().cpu() for sublayer in stack.sublayers if sublayer.norm_after]
     if gains:
         typical = torch.stack([gain / gain.median().clamp(min=1e-12) for gain in gains]).mean(0)
         rest = rest @ _leading(rest.T * typical @ rest, width - 1)
@@ -141,21 +143,21 @@ def _leading(symmetric: Tensor, count: int) -> Tensor:
     return torch.linalg.eigh(symmetric).eigenvectors.flip(1)[:, :count]
 
 
-def _narrow_branch(layer: Sublayer, basis: Tensor, old: Tensor, new: Tensor) -> Reading:
+def _narrow_branch(sublayer: Sublayer, basis: Tensor, old: Tensor, new: Tensor) -> InputMap:
     """Make a sublayer read and write the new stream, given samples of its old and new input."""
     width, prior = basis.shape[1], basis.T
-    if norm := layer.norm_before:
-        layer.norm_before = nn.LayerNorm(width, norm.eps, device=basis.device)
-        old, new, prior = norm(old), layer.norm_before(new), basis.T * norm.weight
-    if norm := layer.norm_after:
-        layer.norm_after = nn.LayerNorm(width, norm.eps, device=basis.device)
-    reading = _fit_reading(new, old, prior)
-    layer.expand = Linear(*reading.adapt(layer.expand.weight, layer.expand.bias))
-    layer.project = Linear(basis.T @ layer.project.weight, basis.T @ layer.project.bias)
-    return reading
+    if norm := sublayer.norm_before:
+        sublayer.norm_before = nn.LayerNorm(width, norm.eps, device=basis.device)
+        old, new, prior = norm(old), sublayer.norm_before(new), basis.T * norm.weight
+    if norm := sublayer.norm_after:
+        sublayer.norm_after = nn.LayerNorm(width, norm.eps, device=basis.device)
+    input_map = _fit_input_map(new, old, prior)
+    sublayer.expand = Linear(*input_map.adapt(sublayer.expand.weight, sublayer.expand.bias))
+    sublayer.project = Linear(basis.T @ sublayer.project.weight, basis.T @ sublayer.project.bias)
+    return input_map
 
 
-def _fit_reading(new: Tensor, old: Tensor, prior: Tensor) -> Reading:
+def _fit_input_map(new: Tensor, old: Tensor, prior: Tensor) -> InputMap:
     """Least squares, held near `prior` where the samples say little."""
     new_mean, old_mean = new.mean(0), old.mean(0)
     centred = new - new_mean
@@ -165,7 +167,7 @@ def _fit_reading(new: Tensor, old: Tensor, prior: Tensor) -> Reading:
     diagonal = gram.diagonal()
     diagonal += (diagonal + diagonal.median() + 1e-12) * (_RIDGE + 0.1 * len(gram) / len(new))
     matrix = prior + torch.linalg.solve(gram, across)
-    return Reading(matrix, old_mean - new_mean @ matrix)
+    return InputMap(matrix, old_mean - new_mean @ matrix)
 
 
 def _fit_channels(given: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from paring.passes.candidate import Candidate
 from paring.passes.labels import fine_tuned
 from paring.passes.run import Run
 from paring.quantization.bit_widths import Sensitivity, as_asked, weight_bytes
-from paring.quantization.quantizer import CALIBRATING_SHARE, CALIBRATING_SHARE_ALONE, Quantizer
+from paring.quantization.quantizer import CALIBRATING_SHARE, CALIBRATING_SHARE_ALONE, NetworkQuantizer
 from paring.quantization.reference import run_in_integers
 from paring.serve.precision import Precision
 from paring.serve.session import Session, file_megabytes
@@ -24,30 +24,30 @@ from paring.train.schedule import Deadline
 
 _USUAL_GROUP = 64
 _SENSITIVITY_SHARE = 0.1  # of the time
-_SPARE_BYTES_FOR_A_PRODUCT = 1000
+_SPARE_BYTES_FOR_A_LAYER = 1000
 
 
 class AsAsked:
     def __init__(self, run: Run, options: QuantizeOptions) -> None:
         self._run, self._job, self._options = run, run.job, options
-        self._twin = run.network
+        self._float_model = run.network
         self._exporting_seconds = 0.0
 
     def quantize(self, _: list[Candidate], deadline: Deadline) -> list[Candidate]:
         """The calibrated model, and after it the retrained one if that is closer to the float model."""
         run, first_steps = self._run, self._fine_tune()
-        if not split_into_blocks(self._twin):
-            raise InputError("There is nothing to quantize: the model has no plain matrix product or convolution.")
+        if not split_into_blocks(self._float_model):
+            raise InputError("There is nothing to quantize: the model has no plain linear layer or convolution.")
         run.original.exporter.prepare(run.original.network)
-        quantizer = Quantizer(run, self._twin, "quantizing", run.journal)
+        quantizer = NetworkQuantizer(run, self._float_model, "quantizing", run.checkpoint)
         stages = quantizer.stages
-        earlier = stages.recall("calibrated")
+        earlier = stages.load("calibrated")
         made = [self._export("calibrated", earlier) if earlier else self._calibrated(quantizer, deadline)]
         calibrated = made[0].network
-        stages.keep({} if earlier else {"calibrated": calibrated})
+        stages.save({} if earlier else {"calibrated": calibrated})
 
         started = time.monotonic()
-        before = after = Pair(calibrated, self._twin).errors(stages.blocks, stages.held_out)
+        before = after = Pair(calibrated, self._float_model).errors(stages.blocks, stages.held_out)
         divergence = stages.divergence(calibrated)
         if self._options.activations:
             self._compare_with_reference(made[0])
@@ -57,7 +57,7 @@ class AsAsked:
             fits = self._excess(retrained) <= 0 or self._excess(made[0]) > 0
             if fits and stages.divergence(network) < divergence:
                 made.append(retrained)
-                after = Pair(network, self._twin).errors(stages.blocks, stages.held_out)
+                after = Pair(network, self._float_model).errors(stages.blocks, stages.held_out)
             else:
                 run.notes.append("Retraining gained nothing on the held-out rows, so the calibrated model is kept.")
         best = made[-1]
@@ -67,42 +67,46 @@ class AsAsked:
 
     def _fine_tune(self) -> list[str]:
         """Returns what to say of it."""
-        run, journal = self._run, self._run.journal
-        if taught := journal.recall("teacher"):
-            self._twin = taught
-            return list(journal.fact("steps"))
+        run, checkpoint = self._run, self._run.checkpoint
+        if taught := checkpoint.load("teacher"):
+            self._float_model = taught
+            return list(checkpoint.fact("steps"))
         if not self._options.fine_tune:
             return []
         seconds, loss = seconds_of(self._options.fine_tune, "--fine-tune"), self._job.task.label_loss
-        self._twin, step = fine_tuned(self._job, run.network, loss, seconds, run.schedule, run.progress)
+        self._float_model, step = fine_tuned(self._job, run.network, loss, seconds, run.schedule, run.progress)
         steps: list[str] = []
-        (run.notes if self._twin is run.network else steps).append(step)
-        journal.keep({"teacher": self._twin}, steps=steps)
+        (run.notes if self._float_model is run.network else steps).append(step)
+        checkpoint.save({"teacher": self._float_model}, steps=steps)
         return steps
 
-    def _calibrated(self, quantizer: Quantizer, deadline: Deadline) -> Candidate:
+    def _calibrated(self, quantizer: NetworkQuantizer, deadline: Deadline) -> Candidate:
         options, stages = self._options, quantizer.stages
-        group = options.group_size or (_USUAL_GROUP if self._twin.caches or options.activations is None else None)
-        widths = as_asked(self._twin, stages.blocks, Precision(options.weight_bits, options.activations, group))
+        group = options.group_size or (
+            _USUAL_GROUP if self._float_model.caches or options.activations is None else None
+        )
+        widths = as_asked(self._float_model, stages.blocks, Precision(options.weight_bits, options.activations, group))
         share = CALIBRATING_SHARE_ALONE if options.effort == "none" else CALIBRATING_SHARE
         if options.size is None:
             return self._export("calibrated", quantizer.calibrated(widths, deadline.share(share)))
-        affordable = stages.affordable(_SENSITIVITY_SHARE * deadline.left(), len(widths.products))
+        affordable = stages.affordable(_SENSITIVITY_SHARE * deadline.left(), len(widths.layers))
         batches = stages.take(self._run.schedule.number("sensitivity batches", lambda: min(8, affordable)))
-        sensitivity = Sensitivity(self._twin, stages.blocks, stages.task, widths, batches, self._run.progress)
+        sensitivity = Sensitivity(self._float_model, stages.blocks, stages.task, widths, batches, self._run.progress)
         candidate = self._export("rounded", quantizer.rounded(widths))
-        while True:  # all that the file holds besides the codes is measured, not estimated
-            spare = _SPARE_BYTES_FOR_A_PRODUCT * len(widths.products)
-            widths = sensitivity.widths_within(weight_bytes(self._twin, widths) - self._excess(candidate) - spare)
+        while True:  # all that the file holds besides the integers is measured, not estimated
+            spare = _SPARE_BYTES_FOR_A_LAYER * len(widths.layers)
+            widths = sensitivity.widths_within(
+                weight_bytes(self._float_model, widths) - self._excess(candidate) - spare
+            )
             candidate = self._export("calibrated", quantizer.calibrated(widths, deadline.share(share)))
-            if self._excess(candidate) <= 0 or widths == sensitivity.narrowest():
+            if self._excess(candidate) <= 0 or widths == sensitivity.fewest_bits():
                 return candidate
 
     def _excess(self, candidate: Candidate) -> float:
         """In bytes."""
         return 1e6 * (file_megabytes(candidate.file) - (self._options.size or np.inf))
 
-    def _retrained(self, quantizer: Quantizer, calibrated: Network, deadline: Deadline) -> Network | None:
+    def _retrained(self, quantizer: NetworkQuantizer, calibrated: Network, deadline: Deadline) -> Network | None:
         options = self._options
         wide = options.size is None and min(options.weight_bits, options.activations or 8) >= 7
         steps = EFFORTS[options.effort or ("low" if wide else "high")]
@@ -114,7 +118,7 @@ class AsAsked:
     def _compare_with_reference(self, candidate: Candidate) -> None:
         encoded = self._job.encoder(self._job.validation.take(slice(1)))
         feed = encoded.feed([0])
-        if self._twin.caches:
+        if self._float_model.caches:
             feed |= {name: feed[name][:, :32] for name in ("input_ids", "attention_mask")}
         exact = run_in_integers(candidate.network.copy().cpu(), to_batch(feed)).numpy()
         gap = np.linalg.norm(Session(candidate.file, self._options.threads)(feed) - exact) / (
@@ -122,7 +126,7 @@ class AsAsked:
         )
         self._run.notes.append(
             f"On one row, the calibrated file's outputs are within {gap:.2%} of those of plain integer arithmetic. "
-            "A value on the boundary between two codes may round either way, and later layers enlarge that."
+            "A value on the boundary between two integers may round either way, and later layers enlarge that."
         )
 
     def _export(self, name: str, network: Network, retrained: bool = False) -> Candidate:
@@ -130,5 +134,5 @@ class AsAsked:
         started = time.monotonic()
         file = self._run.export(network)
         self._exporting_seconds = time.monotonic() - started
-        steps = describe.steps(self._twin, network, retrained=retrained)
+        steps = describe.steps(self._float_model, network, retrained=retrained)
         return Candidate(name=name, network=network, export=lambda: file, steps=steps)

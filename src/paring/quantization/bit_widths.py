@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from paring.ir.blocks import Block, run_blocks
 from paring.ir.capture.program import Batch
 from paring.ir.feed_forward import feed_forward_layers
-from paring.ir.layers import Convolution, Product, Table
+from paring.ir.layers import Convolution, EmbeddingTable, Layer
 from paring.ir.network import Network
 from paring.quantization.calibrate import to_nearest
-from paring.quantization.embeddings import FINE_SHARE, integer_table, large_tables
+from paring.quantization.embeddings import FINE_SHARE, large_tables, quantized_embedding
 from paring.quantization.weights import least_error
 from paring.serve.precision import Precision
 from paring.tasks.task import Task
@@ -20,54 +20,54 @@ from paring.train.loop import Progress
 
 # The first and the last layer are touchy, so they keep 8 bits while that costs little.
 _LARGEST_EDGE_SHARE = 0.1
-_PRODUCT_WIDTHS, _TABLE_WIDTHS = (2, 3, 4, 5, 6, 8), (4, 8)  # 7 bits take as much room as 8
+_LAYER_BITS, _TABLE_BITS = (2, 3, 4, 5, 6, 8), (4, 8)  # 7 bits take as much room as 8
 _PROBE_BITS = 4
 _PROBED_OUTPUTS = 32
 
 
 @dataclass(frozen=True)
-class Widths:
-    products: dict[str, Precision]
-    tables: dict[str, int]  # but for those that read a product's weight
+class BitWidths:
+    layers: dict[str, Precision]
+    tables: dict[str, int]  # but for those that read a layer's weight
 
-    def with_bits(self, bits: Mapping[str, int]) -> "Widths":
-        return Widths(
-            {path: replace(precision, weight_bits=bits[path]) for path, precision in self.products.items()},
+    def with_bits(self, bits: Mapping[str, int]) -> "BitWidths":
+        return BitWidths(
+            {path: replace(precision, weight_bits=bits[path]) for path, precision in self.layers.items()},
             {path: bits[path] for path in self.tables},
         )
 
 
-def as_asked(network: Network, blocks: list[Block], asked: Precision) -> Widths:
-    products, tied = network.find(Product), network.ties()
-    paths = [path for block in blocks for path in block.products]
-    total = sum(products[path].weight.numel() for path in paths)
-    ends = paths[-1:] if network.find(Table) else paths[:1] + paths[-1:]
-    edges = {path for path in ends if network.caches or products[path].weight.numel() <= _LARGEST_EDGE_SHARE * total}
-    edges |= {path for path in paths[:1] if isinstance(products[path], Convolution) and paths[1:]}
+def as_asked(network: Network, blocks: list[Block], asked: Precision) -> BitWidths:
+    layers, tied = network.find(Layer), network.ties()
+    paths = [path for block in blocks for path in block.layers]
+    total = sum(layers[path].weight.numel() for path in paths)
+    ends = paths[-1:] if network.find(EmbeddingTable) else paths[:1] + paths[-1:]
+    edges = {path for path in ends if network.caches or layers[path].weight.numel() <= _LARGEST_EDGE_SHARE * total}
+    edges |= {path for path in paths[:1] if isinstance(layers[path], Convolution) and paths[1:]}
     wide = Precision(8, asked.activation_bits and 8, asked.group)
     precisions = {path: wide if path in edges or path in tied.values() else asked for path in paths}
-    for path, layer in feed_forward_layers(network).items():
-        if layer.experts and asked.group:
-            # No group may reach across two experts, and the runtime's operator has one size for both products.
-            group = min(asked.group, layer.experts.routing.size)
+    for path, branch in feed_forward_layers(network).items():
+        if branch.experts and asked.group:
+            # No group may reach across two experts, and the runtime's operator has one size for both layers.
+            group = min(asked.group, branch.experts.routing.size)
             precisions |= {it: replace(precisions[it], group=group) for it in (f"{path}.expand", f"{path}.project")}
-    return Widths(
+    return BitWidths(
         {
-            path: replace(it, group=None) if isinstance(products[path], Convolution) else it
+            path: replace(it, group=None) if isinstance(layers[path], Convolution) else it
             for path, it in precisions.items()
         },
         {path: 4 if asked.weight_bits <= 4 else 8 for path in large_tables(network) if path not in tied},
     )
 
 
-def weight_bytes(network: Network, widths: Widths) -> int:
-    """What the codes take in the file, which is all that their widths change much."""
-    sizes = {path: it.weight_bits for path, it in widths.products.items()} | widths.tables
-    return sum(_bytes(network.get_submodule(path), widths.products.get(path), bits) for path, bits in sizes.items())
+def weight_bytes(network: Network, widths: BitWidths) -> int:
+    """What the integers take in the file, which is all that their widths change much."""
+    sizes = {path: it.weight_bits for path, it in widths.layers.items()} | widths.tables
+    return sum(_bytes(network.get_submodule(path), widths.layers.get(path), bits) for path, bits in sizes.items())
 
 
 def _bytes(part: nn.Module, precision: Precision | None, bits: int) -> int:
-    assert isinstance(part, Product | Table)
+    assert isinstance(part, Layer | EmbeddingTable)
     if precision is None:
         return round(part.weight.numel() * (bits / 8 + FINE_SHARE * (bits < 8)))
     return part.weight.numel() * replace(precision, weight_bits=bits).stored_bits // 8
@@ -82,35 +82,41 @@ class Sensitivity:
 
     @torch.no_grad()
     def __init__(
-        self, twin: Network, blocks: list[Block], task: Task, widths: Widths, batches: list[Batch], progress: Progress
+        self,
+        float_model: Network,
+        blocks: list[Block],
+        task: Task,
+        widths: BitWidths,
+        batches: list[Batch],
+        progress: Progress,
     ) -> None:
-        self._twin, self._widths = twin, widths
-        harm = dict.fromkeys([*widths.tables, *widths.products], 0.0)
-        trial = twin.copy(sharing=twin)
+        self._float_model, self._widths = float_model, widths
+        harm = dict.fromkeys([*widths.tables, *widths.layers], 0.0)
+        trial = float_model.copy(sharing=float_model)
         for batch in batches:
-            wanted, stream = twin(**batch), None
+            wanted, stream = float_model(**batch), None
             for index, block in enumerate(blocks):
                 progress(f"Measuring the sensitivity of block {index + 1} of {len(blocks)}")
-                for path in [*(widths.tables if index == 0 else ()), *block.products]:
+                for path in [*(widths.tables if index == 0 else ()), *block.layers]:
                     trial.set_submodule(path, self._rounded(path))
                     harm[path] += float(task.divergence(run_blocks(blocks[index:], trial, batch, stream), wanted))
-                    trial.set_submodule(path, twin.get_submodule(path))
-                stream = block(twin, batch, stream)
+                    trial.set_submodule(path, float_model.get_submodule(path))
+                stream = block(float_model, batch, stream)
         self._harm = {
             path: {bits: max(it, 1e-12) * share for bits, share in self._shares(path).items()}
             for path, it in harm.items()
         }
 
-    def narrowest(self) -> Widths:
+    def fewest_bits(self) -> BitWidths:
         return self._widths.with_bits({path: min(harms) for path, harms in self._harm.items()})
 
-    def widths_within(self, budget: float) -> Widths:
+    def widths_within(self, budget: float) -> BitWidths:
         """Starting from the narrowest, widen whichever part gains most for a byte, while `weight_bytes` allows."""
         bits = {path: min(harms) for path, harms in self._harm.items()}
-        budget -= weight_bytes(self._twin, self.narrowest())
+        budget -= weight_bytes(self._float_model, self.fewest_bits())
 
         def cost(path: str, wider: int) -> int:
-            part, precision = self._twin.get_submodule(path), self._widths.products.get(path)
+            part, precision = self._float_model.get_submodule(path), self._widths.layers.get(path)
             return max(1, _bytes(part, precision, wider) - _bytes(part, precision, bits[path]))
 
         while moves := [
@@ -124,25 +130,24 @@ class Sensitivity:
         return self._widths.with_bits(bits)
 
     def _rounded(self, path: str) -> nn.Module:
-        part = self._twin.get_submodule(path)
-        if isinstance(part, Table):
-            return integer_table(part, _PROBE_BITS, None)
-        assert isinstance(part, Product)
-        return to_nearest(part, Precision(_PROBE_BITS, None, self._widths.products[path].group))
+        part = self._float_model.get_submodule(path)
+        if isinstance(part, EmbeddingTable):
+            return quantized_embedding(part, _PROBE_BITS, None)
+        assert isinstance(part, Layer)
+        return to_nearest(part, Precision(_PROBE_BITS, None, self._widths.layers[path].group))
 
     def _shares(self, path: str) -> dict[int, float]:
         """The rounding error at each width, as a share of that at the probe's."""
-        part = self._twin.get_submodule(path)
-        if not isinstance(part, Product):
-            return {bits: 4.0 ** (_PROBE_BITS - bits) for bits in _TABLE_WIDTHS}
+        part = self._float_model.get_submodule(path)
+        if not isinstance(part, Layer):
+            return {bits: 4.0 ** (_PROBE_BITS - bits) for bits in _TABLE_BITS}
         weight = part.weight.flatten(1)[:: max(1, len(part.weight) // _PROBED_OUTPUTS)]
         errors = {
-            bits: _rounding_error(weight, replace(self._widths.products[path], weight_bits=bits))
-            for bits in _PRODUCT_WIDTHS
+            bits: _rounding_error(weight, replace(self._widths.layers[path], weight_bits=bits)) for bits in _LAYER_BITS
         }
         return {bits: error / errors[_PROBE_BITS] for bits, error in errors.items()}
 
 
 def _rounding_error(weight: Tensor, precision: Precision) -> float:
-    grid = least_error(weight, precision, weight.new_tensor(1e-20), torch.ones_like(weight[0]))
-    return float((grid.values(grid.nearest(weight)) - weight).square().sum()) + 1e-30
+    quantizer = least_error(weight, precision, weight.new_tensor(1e-20), torch.ones_like(weight[0]))
+    return float((quantizer.values(quantizer.nearest(weight)) - weight).square().sum()) + 1e-30

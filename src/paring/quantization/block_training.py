@@ -1,4 +1,4 @@
-"""Retraining one block against its float twin. Only that block holds any training state."""
+"""Retraining one block against its float counterpart. Only that block holds any training state."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.ir.blocks import Block
-from paring.ir.quantized import IntegerProduct
+from paring.ir.quantized import QuantizedLayer
 from paring.quantization.influence import Influence
 from paring.quantization.learning_rates import Rates
 from paring.tasks.task import Task
@@ -18,8 +18,8 @@ from paring.train.loop import Progress
 from paring.train.retrain import retrain
 from paring.train.schedule import Steps
 
-_PRODUCT_WEIGHT = 0.1  # of the products' own errors, beside that of the block's output
-_RATES = Rates(codes=0.03, scales=2e-3, ranges=3e-3)
+_LAYER_WEIGHT = 0.1  # of the layers' own errors, beside that of the block's output
+_RATES = Rates(integers=0.03, scales=2e-3, activations=3e-3)
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ class BlockTraining:
     def loss(self, sample: Sample) -> Tensor:
         found = self.pair.compare(self.block, sample)
         if self.influence:
-            error = self.influence.error(found.output, found.twin_output, sample.batch)
+            error = self.influence.error(found.output, found.float_output, sample.batch)
         else:
             given = self.task.counted(found.output.float(), sample.batch)
-            error = self.task.divergence(given, self.task.counted(found.twin_output.float(), sample.batch))
-        return error + _PRODUCT_WEIGHT * torch.stack(list(found.errors.values())).mean()
+            error = self.task.divergence(given, self.task.counted(found.float_output.float(), sample.batch))
+        return error + _LAYER_WEIGHT * torch.stack(list(found.errors.values())).mean()
 
     def run(
         self,
-        lessons: Iterator[Sample],
+        batches: Iterator[Sample],
         held_out: list[Sample],
         fixed: set[Tensor],
         steps: Steps,
@@ -51,9 +51,9 @@ class BlockTraining:
     ) -> None:
         """Train all of the block's parameters but the `fixed` ones, which they then join."""
         network = self.pair.network
-        parts = nn.ModuleList(network.get_submodule(path) for path in (*self.block.products, *self.block.sums))
+        parts = nn.ModuleList(network.get_submodule(path) for path in (*self.block.layers, *self.block.sums))
         own = [parameter for parameter in parts.parameters() if parameter not in fixed]
-        products = [part for part in parts if isinstance(part, IntegerProduct) and part.bias not in fixed]
+        layers = [part for part in parts if isinstance(part, QuantizedLayer) and part.bias not in fixed]
         fixed.update(own)
         if not own or steps.deadline.left() <= 0:
             return
@@ -65,11 +65,11 @@ class BlockTraining:
 
         for parameter in own:
             parameter.requires_grad_()
-        for product in products:
-            product.thaw()
+        for layer in layers:
+            layer.unfreeze()
         retrain(
             parts,
-            lessons,
+            batches,
             self.loss,
             error=error,
             rates=_RATES.of(parts),
@@ -77,6 +77,6 @@ class BlockTraining:
             threshold=threshold,
             progress=progress,
         )
-        for product in products:
-            product.settle()
+        for layer in layers:
+            layer.freeze()
         parts.requires_grad_(False)

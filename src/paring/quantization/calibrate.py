@@ -9,20 +9,20 @@ from torch import Tensor, fx
 
 from paring.ir.capture.program import Batch
 from paring.ir.feed_forward import feed_forward_layers
-from paring.ir.layers import Convolution, Linear, Product, Sum, by_input, times_inputs
+from paring.ir.layers import Add, Convolution, Layer, Linear, by_input, times_inputs
 from paring.ir.network import Network
-from paring.ir.quantized import IntegerProduct, IntegerSum
-from paring.ir.quantizers import Range, token_gains
+from paring.ir.quantized import QuantizedAdd, QuantizedLayer
+from paring.ir.quantizers import ActivationQuantizer, token_gains
 from paring.ir.recording import marking
 from paring.ir.trace import operator
 from paring.quantization.weights import spanning
 from paring.serve.precision import Precision
 
 _SAMPLES = 1536  # of each tensor
-# A spread or a gain for each token takes more passes over the activations, so the error must be large without.
+# A channel scale or a gain for each token takes more passes over the activations, so the error must be large without.
 _ERROR_WORTH_SMOOTHING = 1e-3
 _ERROR_AFTER_SMOOTHING = 0.5
-_OUTPUT_ERROR_WORTH_SPREADING = 0.05
+_OUTPUT_ERROR_WORTH_CHANNEL_SCALES = 0.05
 _STEPS_IN_AN_OCTAVE = 8
 _LARGEST_BIAS_STEPS = 2**24
 
@@ -41,27 +41,27 @@ class Seen:
 def calibrate_network(
     network: Network, batches: Sequence[Batch], precisions: Mapping[str, Precision], plain: Collection[str] = ()
 ) -> None:
-    """Replace these products by integer ones, in place, with each weight rounded to the nearest code.
+    """Replace these layers by integer ones, in place, with each weight rounded to the nearest integer.
 
-    The weights of those in `plain` take no spread.
+    The weights of those in `plain` take no channel scale.
     """
-    products = network.find(Product)
+    layers = network.find(Layer)
     ranged = [path for path, precision in precisions.items() if precision.fixed_range]
-    sums = network.find(Sum) if any(isinstance(products[path], Convolution) for path in ranged) else {}
+    sums = network.find(Add) if any(isinstance(layers[path], Convolution) for path in ranged) else {}
     inputs, outputs = _mark(network, [*ranged, *sums], batches)
-    # The file shares the inputs of these among several products, so it can't scale each token for one of them.
-    routed = tuple(f"{path}." for path, layer in feed_forward_layers(network).items() if layer.experts)
+    # The file shares the inputs of these among several layers, so it can't scale each token for one of them.
+    routed = tuple(f"{path}." for path, branch in feed_forward_layers(network).items() if branch.experts)
     for path, precision in precisions.items():
         if path in inputs:
             is_shared = path.endswith(".expand") or path.startswith(routed)
-            by_token = isinstance(products[path], Linear) and not is_shared
-            integer = calibrate(products[path], precision, inputs[path], outputs[path], path in plain, by_token)
+            by_token = isinstance(layers[path], Linear) and not is_shared
+            integer = calibrate(layers[path], precision, inputs[path], outputs[path], path in plain, by_token)
             network.set_submodule(path, integer)
         elif not precision.fixed_range:
-            network.set_submodule(path, to_nearest(products[path], precision))
+            network.set_submodule(path, to_nearest(layers[path], precision))
     for path, total in sums.items():
-        network.set_submodule(path, IntegerSum(total.relu, _output_range(outputs[path])))
-    share_ranges(network)
+        network.set_submodule(path, QuantizedAdd(total.relu, _output_quantizer(outputs[path])))
+    share_quantizers(network)
 
 
 def _mark(network: Network, paths: list[str], batches: Sequence[Batch]) -> tuple[dict[str, Seen], dict[str, Seen]]:
@@ -95,32 +95,39 @@ def _coarse(extremes: Tensor) -> Tensor:
     return extremes.sign() * exponents.exp2()
 
 
-def least_scale(bias: Tensor, input: Range | None, output: Range | None) -> Tensor:
+def least_scale(bias: Tensor, input: ActivationQuantizer | None, output: ActivationQuantizer | None) -> Tensor:
     """(outputs, 1). A convolution's bias is counted in steps, and even a dead channel's must fit in 32 bits."""
     return (bias.abs() / input.scale() / _LARGEST_BIAS_STEPS if input and output else bias * 0).clamp(min=1e-20)[
         :, None
     ]
 
 
-def with_spread(product: Product, input: Range | None) -> Tensor:
-    """The weight that the codes stand for."""
-    weight = product.weight.detach()
-    return weight if input is None or input.spread is None else times_inputs(weight, input.spread, product.form.groups)
+def with_channel_scale(layer: Layer, input: ActivationQuantizer | None) -> Tensor:
+    """The weight that the integers stand for."""
+    weight = layer.weight.detach()
+    return (
+        weight
+        if input is None or input.channel_scale is None
+        else times_inputs(weight, input.channel_scale, layer.form.groups)
+    )
 
 
 @torch.no_grad()
 def to_nearest(
-    product: Product, precision: Precision, input: Range | None = None, output: Range | None = None
-) -> IntegerProduct:
-    weight = with_spread(product, input).flatten(1)
-    grid = spanning(weight, precision, least_scale(product.bias, input, output))
-    return IntegerProduct(
-        product.form,
+    layer: Layer,
+    precision: Precision,
+    input: ActivationQuantizer | None = None,
+    output: ActivationQuantizer | None = None,
+) -> QuantizedLayer:
+    weight = with_channel_scale(layer, input).flatten(1)
+    quantizer = spanning(weight, precision, least_scale(layer.bias, input, output))
+    return QuantizedLayer(
+        layer.form,
         precision,
-        codes=grid.nearest(weight).reshape(product.weight.shape),
-        log_scale=grid.log_scale,
-        zero=grid.zero,
-        bias=product.bias.clone(),
+        integers=quantizer.nearest(weight).reshape(layer.weight.shape),
+        log_scale=quantizer.log_scale,
+        zero=quantizer.zero,
+        bias=layer.bias.clone(),
         input=input,
         output=output,
     )
@@ -128,96 +135,98 @@ def to_nearest(
 
 @torch.no_grad()
 def calibrate(
-    product: Product, precision: Precision, inputs: Seen, outputs: Seen, plain: bool = False, by_token: bool = False
-) -> IntegerProduct:
-    """The integer form of a product whose activations have a fixed range."""
-    output = _output_range(outputs) if isinstance(product, Convolution) else None
-    even, error = _fit(product, precision, inputs, None, output)
+    layer: Layer, precision: Precision, inputs: Seen, outputs: Seen, plain: bool = False, by_token: bool = False
+) -> QuantizedLayer:
+    """The integer form of a layer whose activations have a fixed range."""
+    output = _output_quantizer(outputs) if isinstance(layer, Convolution) else None
+    even, error = _fit(layer, precision, inputs, None, output)
     # By the typical token, since a few can be huge.
     variance = (outputs.samples - outputs.samples.median(0).values).square().sum(1).median()
     if plain or error < _ERROR_WORTH_SMOOTHING * float(variance):
         return even
-    others = [_fit(product, precision, inputs, _smoothing(product, inputs), output)]
+    others = [_fit(layer, precision, inputs, _smoothing(layer, inputs), output)]
     if by_token and (peak := _coarse(inputs.samples.amax(1).median())) > 0:
-        others.append(_fit(product, precision, inputs, None, output, peak))
+        others.append(_fit(layer, precision, inputs, None, output, peak))
     best, least = min(others, key=lambda other: other[1])
     return best if least < _ERROR_AFTER_SMOOTHING * error else even
 
 
-def _smoothing(product: Product, inputs: Seen) -> Tensor:
+def _smoothing(layer: Layer, inputs: Seen) -> Tensor:
     """Steps for the input channels that share their spread between activations and weights."""
-    reach, gain = inputs.extremes.abs().amax(0), by_input(product.weight, product.form.groups).abs().amax(1)
+    reach, gain = inputs.extremes.abs().amax(0), by_input(layer.weight, layer.form.groups).abs().amax(1)
     # A channel that was quiet in the sample may not be later, so none is amplified past the typical one.
     reach = reach.clamp(min=float(reach.median()) + 1e-12)
     return (reach / gain.clamp(min=float(gain.max()) * 1e-4 + 1e-12)).sqrt()
 
 
 def _fit(
-    product: Product,
+    layer: Layer,
     precision: Precision,
     inputs: Seen,
-    spread: Tensor | None,
-    output: Range | None,
+    channel_scale: Tensor | None,
+    output: ActivationQuantizer | None,
     peak: Tensor | None = None,
-) -> tuple[IntegerProduct, float]:
-    """An integer product, and the variance of its error, summed over its outputs."""
+) -> tuple[QuantizedLayer, float]:
+    """An integer layer, and the variance of its error, summed over its outputs."""
     assert precision.activation_bits
-    groups, samples = product.form.groups, inputs.samples
-    gain = by_input(product.weight, groups).square().sum(1)
+    groups, samples = layer.form.groups, inputs.samples
+    gain = by_input(layer.weight, groups).square().sum(1)
     if peak is None:
-        grid, rounded = _least_error_range(inputs, precision.activation_bits, gain, spread)
+        quantizer, rounded = _least_error_quantizer(inputs, precision.activation_bits, gain, channel_scale)
     else:
         within = Seen(samples / token_gains(samples, peak), inputs.extremes.clamp(max=peak), inputs.count)
-        grid = _least_error_range(within, precision.activation_bits, gain, None)[0]
-        grid.peak = peak
-        rounded = grid(samples)
-    integer = to_nearest(product, precision, grid, output)
+        quantizer = _least_error_quantizer(within, precision.activation_bits, gain, None)[0]
+        quantizer.peak = peak
+        rounded = quantizer(samples)
+    integer = to_nearest(layer, precision, quantizer, output)
     weight = integer.float_weight()
-    shift = times_inputs(product.weight, samples.mean(0), groups) - times_inputs(weight, rounded.mean(0), groups)
+    shift = times_inputs(layer.weight, samples.mean(0), groups) - times_inputs(weight, rounded.mean(0), groups)
     integer.bias.add_(shift.flatten(1).sum(1))
-    # Rounding errors are close to independent, so their effects add up without a full product.
-    of_weights = samples.var(0, correction=0) @ by_input(weight - product.weight, groups).square().sum(1)
+    # Rounding errors are close to independent, so their effects add up without a full layer.
+    of_weights = samples.var(0, correction=0) @ by_input(weight - layer.weight, groups).square().sum(1)
     remaining = 0.25 if precision.weight_bits < 7 else 1.0  # once narrow weights are compensated
     return integer, float((rounded - samples).var(0, correction=0) @ gain + remaining * of_weights)
 
 
-def _output_range(outputs: Seen) -> Range:
+def _output_quantizer(outputs: Seen) -> ActivationQuantizer:
     """One range for all channels, unless that would drown the quiet ones."""
     variance = outputs.samples.var(0, correction=0)
-    even, rounded = _least_error_range(outputs, 8, torch.ones_like(variance), None)
+    even, rounded = _least_error_quantizer(outputs, 8, torch.ones_like(variance), None)
     noise = (rounded - outputs.samples).square().mean(0)
-    if float((noise / variance.clamp(min=1e-30)).clamp(max=1).median()) < _OUTPUT_ERROR_WORTH_SPREADING:
+    if float((noise / variance.clamp(min=1e-30)).clamp(max=1).median()) < _OUTPUT_ERROR_WORTH_CHANNEL_SCALES:
         return even
     reach = outputs.extremes.abs().amax(0)
-    spread = reach.clamp(min=float(reach.median()) + 1e-12)
-    return _least_error_range(outputs, 8, spread**-2, spread)[0]
+    channel_scale = reach.clamp(min=float(reach.median()) + 1e-12)
+    return _least_error_quantizer(outputs, 8, channel_scale**-2, channel_scale)[0]
 
 
-def _least_error_range(seen: Seen, bits: int, gain: Tensor, spread: Tensor | None) -> tuple[Range, Tensor]:
+def _least_error_quantizer(
+    seen: Seen, bits: int, gain: Tensor, channel_scale: Tensor | None
+) -> tuple[ActivationQuantizer, Tensor]:
     """The range with the least error, each channel counting by its `gain`; and the samples as it rounds them."""
-    top, extremes = 2**bits - 1, seen.extremes if spread is None else seen.extremes / spread
+    top, extremes = 2**bits - 1, seen.extremes if channel_scale is None else seen.extremes / channel_scale
     low, high = extremes.min().clamp(max=0), extremes.max().clamp(min=0)
 
-    def candidate(share: float) -> Range:
+    def candidate(share: float) -> ActivationQuantizer:
         # Only the longer side is cut short: after an activation, the other has no tail.
         reach = share * torch.maximum(-low, high)
         start, end = low.clamp(min=-reach), high.clamp(max=reach)
         scale = ((end - start) / top).clamp(min=1e-12)
-        return Range(bits, scale.log(), (-start / scale).round(), spread)
+        return ActivationQuantizer(bits, scale.log(), (-start / scale).round(), channel_scale)
 
-    def error(grid: Range) -> float:
-        typical, rare = ((grid(values) - values).square_() for values in (seen.samples, seen.extremes))
+    def error(quantizer: ActivationQuantizer) -> float:
+        typical, rare = ((quantizer(values) - values).square_() for values in (seen.samples, seen.extremes))
         # A sample seldom holds the rare large values, which are what clipping loses.
         return float((typical.mean(0) + rare.sum(0) / seen.count) @ gain)
 
     best = min((candidate(0.8**cuts) for cuts in range(3 + 3 * (8 - bits))), key=error)
     rounded = best(seen.samples)
-    best.spread = None if spread is None else spread.view(-1, *[1] * seen.places)
+    best.channel_scale = None if channel_scale is None else channel_scale.view(-1, *[1] * seen.places)
     return best, rounded
 
 
-def share_ranges(network: Network) -> None:
-    """A convolution that reads 8-bit codes takes them as they are, so that they pass from kernel to kernel."""
+def share_quantizers(network: Network) -> None:
+    """A convolution that reads 8-bit integers takes them as they are, so that they pass from kernel to kernel."""
 
     def part(node: fx.Node) -> object:
         return network.body.get_submodule(str(node.target)) if node.op == "call_module" else None
@@ -229,7 +238,7 @@ def share_ranges(network: Network) -> None:
             source = source.all_input_nodes[0]
         given = getattr(part(source), "output", None)
         alone = sum(call.target == node.target for call in calls) == 1
-        if not (alone and given and isinstance(reader, IntegerProduct) and reader.output and reader.input):
+        if not (alone and given and isinstance(reader, QuantizedLayer) and reader.output and reader.input):
             continue
-        if reader.input.bits == 8 and reader.input.spread is None and given.spread is None:
+        if reader.input.bits == 8 and reader.input.channel_scale is None and given.channel_scale is None:
             reader.input = given

@@ -1,6 +1,6 @@
-"""Weights rounded so that each product's output comes as close to its float twin's as it can.
+"""Weights rounded so that each layer's output comes as close to its float counterpart's as it can.
 
-Products are fitted in the order in which they run. Each sees the inputs that the integer network really
+Layers are fitted in the order in which they run. Each sees the inputs that the integer network really
 gives it, and so also makes up for the errors before it.
 """
 
@@ -10,10 +10,10 @@ from functools import partial
 import torch
 
 from paring.ir.blocks import Block
-from paring.ir.layers import Product, times_inputs
-from paring.ir.quantized import IntegerProduct
+from paring.ir.layers import Layer, times_inputs
+from paring.ir.quantized import QuantizedLayer
 from paring.ir.recording import input_of
-from paring.quantization.calibrate import least_scale, with_spread
+from paring.quantization.calibrate import least_scale, with_channel_scale
 from paring.quantization.weights import compensated, least_error
 from paring.train.devices import mixed_precision
 from paring.train.layerwise import Pair, Sample
@@ -24,28 +24,30 @@ _PLACES_FOR_EACH_INPUT = 32  # a feature map has far more places than a fit need
 
 @torch.no_grad()
 def compensate(pair: Pair, block: Block, samples: list[Sample], plain: Collection[str]) -> None:
-    """Fit the codes, scales and biases of this block's products anew, in place.
+    """Fit the integers, scales and biases of this block's layers anew, in place.
 
     Those in `plain` are embedding tables too, so their weights must stay near their own values.
     """
-    for path in block.products:
-        integer, twin = pair.network.get_submodule(path), pair.twin.get_submodule(path)
-        if isinstance(integer, IntegerProduct) and isinstance(twin, Product):
+    for path in block.layers:
+        integer, float_model = pair.network.get_submodule(path), pair.float_model.get_submodule(path)
+        if isinstance(integer, QuantizedLayer) and isinstance(float_model, Layer):
             moments = (
-                _observe(pair, block, samples, integer, twin) if twin.form.groups == 1 and path not in plain else None
+                _observe(pair, block, samples, integer, float_model)
+                if float_model.form.groups == 1 and path not in plain
+                else None
             )
-            _refit(integer, twin, moments)
+            _refit(integer, float_model, moments)
 
 
-def _observe(pair: Pair, block: Block, samples: list[Sample], integer: IntegerProduct, twin: Product) -> Moments:
-    moments, generator, weight = None, torch.Generator().manual_seed(0), twin.weight.flatten(1)
+def _observe(pair: Pair, block: Block, samples: list[Sample], integer: QuantizedLayer, float_model: Layer) -> Moments:
+    moments, generator, weight = None, torch.Generator().manual_seed(0), float_model.weight.flatten(1)
     with mixed_precision(weight.device):
         for sample in samples:
-            wanted = input_of(twin, partial(block, pair.twin, sample.batch, sample.twin_stream))
+            wanted = input_of(float_model, partial(block, pair.float_model, sample.batch, sample.float_stream))
             given = integer.rounded(input_of(integer, partial(block, pair.network, sample.batch, sample.stream)))
-            views = [twin.form.patches(it, twin.weight) for it in (given, wanted - given)]
-            places = views[0].shape[: 1 - twin.weight.ndim]
-            if twin.weight.ndim > 2:
+            views = [float_model.form.patches(it, float_model.weight) for it in (given, wanted - given)]
+            places = views[0].shape[: 1 - float_model.weight.ndim]
+            if float_model.weight.ndim > 2:
                 count = max(256, _PLACES_FOR_EACH_INPUT * min(weight.shape[1], 1024) // len(samples))
                 chosen = torch.unravel_index(torch.randperm(places.numel(), generator=generator)[:count], places)
                 views = [view[chosen] for view in views]
@@ -56,27 +58,27 @@ def _observe(pair: Pair, block: Block, samples: list[Sample], integer: IntegerPr
     return moments
 
 
-def _refit(integer: IntegerProduct, twin: Product, moments: Moments | None) -> None:
+def _refit(integer: QuantizedLayer, float_model: Layer, moments: Moments | None) -> None:
     """Without moments, as for a convolution in groups, only the range is fitted."""
-    precision, weight = integer.precision, with_spread(twin, integer.input).flatten(1)
-    least = least_scale(twin.bias, integer.input, integer.output)
+    precision, weight = integer.precision, with_channel_scale(float_model, integer.input).flatten(1)
+    least = least_scale(float_model.bias, integer.input, integer.output)
     if moments is None:
-        grid = least_error(weight, precision, least, torch.ones_like(weight[0]))
-        codes = grid.nearest(weight)
+        quantizer = least_error(weight, precision, least, torch.ones_like(weight[0]))
+        integers = quantizer.nearest(weight)
     else:
         mean, covariance, miss, cross = moments.finish()
-        spread = torch.ones_like(twin.weight[:1])
-        if integer.input and integer.input.spread is not None:
-            spread = times_inputs(spread, integer.input.spread, 1)
-        spread = spread.flatten()
-        covariance, cross = covariance / torch.outer(spread, spread), cross / spread[:, None]
+        channel_scale = torch.ones_like(float_model.weight[:1])
+        if integer.input and integer.input.channel_scale is not None:
+            channel_scale = times_inputs(channel_scale, integer.input.channel_scale, 1)
+        channel_scale = channel_scale.flatten()
+        covariance, cross = covariance / torch.outer(channel_scale, channel_scale), cross / channel_scale[:, None]
         order = covariance.diagonal().argsort(descending=True)
-        cholesky = inverse_factor(covariance[order][:, order], (mean / spread).square().mean(), moments.count)
+        cholesky = inverse_factor(covariance[order][:, order], (mean / channel_scale).square().mean(), moments.count)
         weight = weight + (cholesky.T @ (cholesky @ cross[order]))[order.argsort()].T
-        grid, codes = compensated(weight, precision, least, cholesky, order)
-    integer.weight, integer.zero = codes.reshape(twin.weight.shape).to(torch.uint8), grid.zero
-    integer.log_scale.copy_(grid.log_scale)
+        quantizer, integers = compensated(weight, precision, least, cholesky, order)
+    integer.weight, integer.zero = integers.reshape(float_model.weight.shape).to(torch.uint8), quantizer.zero
+    integer.log_scale.copy_(quantizer.log_scale)
     if moments:
-        integer.bias.copy_(twin.bias + miss + (twin.weight - integer.float_weight()).flatten(1) @ mean)
+        integer.bias.copy_(float_model.bias + miss + (float_model.weight - integer.float_weight()).flatten(1) @ mean)
     else:
-        integer.bias.copy_(twin.bias)
+        integer.bias.copy_(float_model.bias)

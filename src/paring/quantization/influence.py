@@ -47,21 +47,23 @@ class Influence:
         return values.reshape(-1, values.shape[-1])
 
 
-def measure_influence(twin: Network, blocks: list[Block], task: Task, batches: list[Batch]) -> list[Influence]:
+def measure_influence(float_model: Network, blocks: list[Block], task: Task, batches: list[Batch]) -> list[Influence]:
     """For the stream out of each block but the last. Gradients go back a block at a time, to bound the memory."""
     influences: list[Influence] = []
     generator = torch.Generator().manual_seed(0)
     for batch in batches:
         streams: list[Stream] = [None]
-        with torch.no_grad(), mixed_precision(twin.device):
+        with torch.no_grad(), mixed_precision(float_model.device):
             for block in blocks[:-1]:
-                streams.append(block(twin, batch, streams[-1]))
-        influences = influences or [Influence(_is_map(twin, *both)) for both in zip(blocks, streams[1:], strict=False)]
+                streams.append(block(float_model, batch, streams[-1]))
+        influences = influences or [
+            Influence(_is_map(float_model, *both)) for both in zip(blocks, streams[1:], strict=False)
+        ]
         gradient = None
         for block, stream, influence in reversed(list(zip(blocks[1:], streams[1:], influences, strict=True))):
             values = _tensor(stream).requires_grad_()
-            with torch.enable_grad(), mixed_precision(twin.device):
-                output = _tensor(block(twin, batch, stream))
+            with torch.enable_grad(), mixed_precision(float_model.device):
+                output = _tensor(block(float_model, batch, stream))
             gradient = _direction(task, output.detach().float(), batch, generator) if gradient is None else gradient
             (gradient,) = torch.autograd.grad(output, values, gradient.to(output.dtype))
             real = stream_values(stream).detach()
@@ -74,8 +76,8 @@ def _tensor(stream: Stream) -> Tensor:
     return stream.values if isinstance(stream, Flow) else stream
 
 
-def _is_map(twin: Network, block: Block, stream: Stream) -> bool:
-    last = twin.get_submodule(list(block.products)[-1])
+def _is_map(float_model: Network, block: Block, stream: Stream) -> bool:
+    last = float_model.get_submodule(list(block.layers)[-1])
     return _tensor(stream).ndim > 3 or (isinstance(last, Convolution) and _tensor(stream).ndim == last.weight.ndim)
 
 

@@ -9,21 +9,21 @@ from paring.ir.blocks import split_into_blocks
 from paring.ir.network import Network
 from paring.passes.candidate import Candidate
 from paring.passes.run import Run
-from paring.quantization.bit_widths import Widths, as_asked
-from paring.quantization.quantizer import Quantizer
+from paring.quantization.bit_widths import BitWidths, as_asked
+from paring.quantization.quantizer import NetworkQuantizer
 from paring.serve.precision import Precision
 from paring.serve.recipe import Recipe
-from paring.train.checkpoint import Journal
+from paring.train.checkpoint import Checkpoint
 from paring.train.schedule import Deadline
 
 
 @dataclass(frozen=True)
-class Config:
+class QuantizationConfig:
     wide_shares: tuple[float, ...] = (0.75, 0.5, 0.25)  # of the blocks that keep 8 bits, in the milder candidates
     table_divergence: float = 1.05  # times its own, up to which a pruned model's tables take 4 bits
 
 
-CONFIG = Config()
+CONFIG = QuantizationConfig()
 
 
 @dataclass(frozen=True)
@@ -31,21 +31,27 @@ class Quantization:
     run: Run
 
     def rounded(self, network: Network, recipe: Recipe) -> Network:
-        """With each weight at its nearest code. It has the speed and the size of a finished one."""
+        """With each weight at its nearest integer. It has the speed and the size of a finished one."""
         if recipe.precision is None:
             return network
-        return Quantizer(self.run, network, "rounding").rounded(_widths(network, recipe))
+        return NetworkQuantizer(self.run, network, "rounding").rounded(_widths(network, recipe))
 
     def preview(self, network: Network, recipe: Recipe) -> Path:
         return self.run.export(self.rounded(network, recipe))
 
     def quantized(
-        self, network: Network, recipe: Recipe, deadline: Deadline, *, retrains: bool, journal: Journal | None = None
+        self,
+        network: Network,
+        recipe: Recipe,
+        deadline: Deadline,
+        *,
+        retrains: bool,
+        checkpoint: Checkpoint | None = None,
     ) -> Candidate:
         """With as much effort as the time allows."""
         if recipe.precision is None:
             return self.run.candidate(network, recipe)
-        quantizer = Quantizer(self.run, network, recipe.name, journal)
+        quantizer = NetworkQuantizer(self.run, network, recipe.name, checkpoint)
         result, retrained = quantizer.quantize(_widths(network, recipe), deadline, math.inf if retrains else 0)
         return self.run.candidate(result, recipe, retrained=retrained)
 
@@ -57,9 +63,9 @@ class Quantization:
             self.run.progress("Quantizing the pruned models")
             own = replace(recipe, cost=snapshot.recipe.cost, keep=snapshot.recipe.keep)
             left = len(snapshots) - index
-            if own.precision and own.table_bits == 8 and self._narrow_tables_will_do(snapshot.network):
+            if own.precision and own.table_bits == 8 and self._low_bit_tables_will_do(snapshot.network):
                 own = replace(own, table_bits=4)
-            made.append(self.quantized(snapshot.network, own, deadline.share(1 / left**2), retrains=own.is_narrow))
+            made.append(self.quantized(snapshot.network, own, deadline.share(1 / left**2), retrains=own.is_low_bit))
         return made
 
     def between(self, wide: Candidate, narrow: Candidate) -> Iterator[Candidate]:
@@ -70,21 +76,21 @@ class Quantization:
         for start, share in starts.items():
             if 0 < start < len(blocks) - 1:
                 mixed = narrow.network.copy(sharing=narrow.network)
-                for path in (path for block in blocks[start:-1] for path in block.products):
+                for path in (path for block in blocks[start:-1] for path in block.layers):
                     mixed.set_submodule(path, wide.network.get_submodule(path))
                 yield self.run.candidate(mixed, replace(narrow.recipe, wide_share=share))
 
-    def _narrow_tables_will_do(self, network: Network) -> bool:
+    def _low_bit_tables_will_do(self, network: Network) -> bool:
         """They buy size and no speed, so they may cost next to nothing."""
         tables = as_asked(network, split_into_blocks(network), Precision(4)).tables
         if not tables:
             return False
-        trial = Quantizer(self.run, network, "tables").rounded(Widths({}, tables))
+        trial = NetworkQuantizer(self.run, network, "tables").rounded(BitWidths({}, tables))
         divergence = self.run.validation.divergence
         return divergence(trial) <= CONFIG.table_divergence * divergence(network)
 
 
-def _widths(network: Network, recipe: Recipe) -> Widths:
+def _widths(network: Network, recipe: Recipe) -> BitWidths:
     assert recipe.precision
     widths = as_asked(network, split_into_blocks(network), recipe.precision)
     return replace(widths, tables={path: min(bits, recipe.table_bits) for path, bits in widths.tables.items()})

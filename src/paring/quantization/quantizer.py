@@ -11,9 +11,9 @@ from paring.ir.network import Network
 from paring.options import EFFORTS, QuantizeOptions
 from paring.passes.job import token_counts
 from paring.passes.run import Run
-from paring.quantization.bit_widths import Widths
+from paring.quantization.bit_widths import BitWidths
 from paring.quantization.stages import CALIBRATING_PASSES, Stages, rounded
-from paring.train.checkpoint import Journal
+from paring.train.checkpoint import Checkpoint
 from paring.train.loader import BATCH_TOKENS, is_augmented, new_batches
 from paring.train.schedule import Deadline
 
@@ -24,25 +24,25 @@ _FEWEST_CALIBRATING_BATCHES = 8  # with fewer, compensating gains nothing over r
 CALIBRATING_SHARE, CALIBRATING_SHARE_ALONE = 0.18, 0.5  # of the time, with and without retraining after it
 
 
-class Quantizer:
+class NetworkQuantizer:
     """For a float network, which is never changed. `name` tells its numbers in the schedule from others'."""
 
-    def __init__(self, run: Run, network: Network, name: str, journal: Journal | None = None) -> None:
-        self._run, self._journal, self._schedule = run, journal, run.schedule.within(name)
+    def __init__(self, run: Run, network: Network, name: str, checkpoint: Checkpoint | None = None) -> None:
+        self._run, self._checkpoint, self._schedule = run, checkpoint, run.schedule.within(name)
         self.network = network
         self._generator = np.random.default_rng(run.job.options.seed)
 
-    def rounded(self, widths: Widths) -> Network:
+    def rounded(self, widths: BitWidths) -> Network:
         counts = token_counts(self._run.job, self._generator) if 4 in widths.tables.values() else None
         run = self._run
         affordable = _ROUNDING_SHARE * run.job.options.seconds / run.seconds_per_batch
         batches = run.schedule.number("rounding batches", lambda: np.clip(affordable, 2, len(run.sample)))
         return rounded(self.network, widths, counts, run.sample[: int(batches)])
 
-    def calibrated(self, widths: Widths, deadline: Deadline) -> Network:
+    def calibrated(self, widths: BitWidths, deadline: Deadline) -> Network:
         return self.stages.calibrate(widths, token_counts(self._run.job, self._generator), deadline.left())
 
-    def quantize(self, widths: Widths, deadline: Deadline, steps: float) -> tuple[Network, bool]:
+    def quantize(self, widths: BitWidths, deadline: Deadline, steps: float) -> tuple[Network, bool]:
         """The best that the time allows, with up to so many `steps` for a block; and whether it was retrained."""
         calibrating = deadline.share(CALIBRATING_SHARE if steps else CALIBRATING_SHARE_ALONE)
 
@@ -51,13 +51,13 @@ class Quantizer:
             batches = calibrating.left() / (CALIBRATING_PASSES * size * self._run.seconds_per_batch)
             return batches >= _FEWEST_CALIBRATING_BATCHES
 
-        is_narrow = any(precision.is_narrow for precision in widths.products.values())
-        if not is_narrow and not self._schedule.number("calibrates", has_time):
+        is_low_bit = any(precision.is_low_bit for precision in widths.layers.values())
+        if not is_low_bit and not self._schedule.number("calibrates", has_time):
             return self.rounded(widths), False
-        calibrated = self.stages.recall("calibrated")
+        calibrated = self.stages.load("calibrated")
         if calibrated is None:
             calibrated = self.calibrated(widths, calibrating)
-            self.stages.keep({"calibrated": calibrated})
+            self.stages.save({"calibrated": calibrated})
         steps = min(steps, EFFORTS["high"])
         retrained = self.stages.retrain(calibrated, deadline, steps, QuantizeOptions.loss_threshold) if steps else None
         if retrained and self.stages.divergence(retrained) < self.stages.divergence(calibrated):
@@ -80,7 +80,7 @@ class Quantizer:
             held_out,
             generator,
             run.progress,
-            self._journal,
+            self._checkpoint,
             self._schedule,
         )
         seconds = _HELD_OUT_SHARE * job.options.seconds

@@ -11,18 +11,18 @@ from torch.utils.checkpoint import checkpoint
 
 from paring.ir.blocks import Block, run_blocks, stream_values
 from paring.ir.capture.program import Batch
-from paring.ir.layers import Table
+from paring.ir.layers import EmbeddingTable
 from paring.ir.network import Network
-from paring.ir.quantized import IntegerProduct, TiedTable
-from paring.quantization.bit_widths import Widths
+from paring.ir.quantized import QuantizedLayer, TiedEmbedding
+from paring.quantization.bit_widths import BitWidths
 from paring.quantization.block_training import BlockTraining
-from paring.quantization.calibrate import calibrate_network, share_ranges
+from paring.quantization.calibrate import calibrate_network, share_quantizers
 from paring.quantization.compensate import compensate
-from paring.quantization.embeddings import integer_table
+from paring.quantization.embeddings import quantized_embedding
 from paring.quantization.influence import measure_influence
 from paring.quantization.learning_rates import Rates
 from paring.tasks.task import Task
-from paring.train.checkpoint import Journal
+from paring.train.checkpoint import Checkpoint
 from paring.train.devices import mixed_precision
 from paring.train.layerwise import Costs, Pair, Sample
 from paring.train.loop import Progress
@@ -39,29 +39,29 @@ _EPOCHS = 3
 _INFLUENCE_SHARE = 0.05
 # Training on the outputs pays only over many steps, which a large model has no time for.
 _OUTPUT_SHARE, _SLIGHT_OUTPUT_SHARE, _STEPS_WORTH_THE_OUTPUT_SHARE = 0.4, 0.08, 80
-_OUTPUT_RATES = Rates(codes=0.0, scales=1e-3, ranges=1e-3)
+_OUTPUT_RATES = Rates(integers=0.0, scales=1e-3, activations=1e-3)
 
 
-def rounded(twin: Network, widths: Widths, token_counts: Tensor | None, batches: list[Batch]) -> Network:
-    """The integer network with each weight at its nearest code."""
-    network, ties = twin.copy(sharing=twin), twin.ties()
-    calibrate_network(network, batches, widths.products, plain=ties.values())
+def rounded(float_model: Network, widths: BitWidths, token_counts: Tensor | None, batches: list[Batch]) -> Network:
+    """The integer network with each weight at its nearest integer."""
+    network, ties = float_model.copy(sharing=float_model), float_model.ties()
+    calibrate_network(network, batches, widths.layers, plain=ties.values())
     for path, bits in widths.tables.items():
-        network.set_submodule(path, integer_table(twin.find(Table)[path], bits, token_counts))
-    for table, product in ties.items():
-        network.set_submodule(table, TiedTable(network.find(IntegerProduct)[product]))
+        network.set_submodule(path, quantized_embedding(float_model.find(EmbeddingTable)[path], bits, token_counts))
+    for table, layer in ties.items():
+        network.set_submodule(table, TiedEmbedding(network.find(QuantizedLayer)[layer]))
     return network.requires_grad_(False)
 
 
 class Stages:
-    """`twin` is the float network, which is never changed.
+    """`float_model` is the float network, which is never changed.
 
     `batches` has no end, and `distinct` of them differ. The `held_out` ones judge states, and aren't trained on.
     """
 
     def __init__(
         self,
-        twin: Network,
+        float_model: Network,
         blocks: list[Block],
         task: Task,
         batches: Iterator[Batch],
@@ -69,14 +69,14 @@ class Stages:
         held_out: list[Batch],
         generator: np.random.Generator,
         progress: Progress,
-        journal: Journal | None = None,
+        checkpoint: Checkpoint | None = None,
         schedule: Schedule | None = None,
     ) -> None:
-        self._journal, self._schedule = journal or Journal(None), schedule or Schedule()
-        self.twin, self.blocks, self.task, self.held_out = twin, blocks, task, held_out
+        self._checkpoint, self._schedule = checkpoint or Checkpoint(None), schedule or Schedule()
+        self.float_model, self.blocks, self.task, self.held_out = float_model, blocks, task, held_out
         self._batches, self._distinct, self._generator, self._progress = batches, distinct, generator, progress
-        self._ties = twin.ties()
-        self._costs = Costs.measure(twin, blocks, held_out[0])
+        self._ties = float_model.ties()
+        self._costs = Costs.measure(float_model, blocks, held_out[0])
         self._calibrating_batches = 1
         self._compensating_seconds = [0.0] * len(blocks)
 
@@ -89,24 +89,24 @@ class Stages:
         each = 2 * self._costs.stream_bytes + sum(value.nbytes for value in self.held_out[0].values())
         return list(islice(self._batches, max(1, int(min(count, self._distinct, _SAMPLE_BYTES / each)))))
 
-    def keep(self, networks: dict[str, Network], **facts: object) -> None:
-        self._journal.keep(networks, pace=(self._calibrating_batches, self._compensating_seconds), **facts)
+    def save(self, networks: dict[str, Network], **facts: object) -> None:
+        self._checkpoint.save(networks, pace=(self._calibrating_batches, self._compensating_seconds), **facts)
 
-    def recall(self, name: str) -> Network | None:
-        if network := self._journal.recall(name):
-            self._calibrating_batches, self._compensating_seconds = self._journal.fact("pace")
-            share_ranges(network.requires_grad_(False))
+    def load(self, name: str) -> Network | None:
+        if network := self._checkpoint.load(name):
+            self._calibrating_batches, self._compensating_seconds = self._checkpoint.fact("pace")
+            share_quantizers(network.requires_grad_(False))
         return network
 
-    def calibrate(self, widths: Widths, token_counts: Tensor | None, seconds: float) -> Network:
+    def calibrate(self, widths: BitWidths, token_counts: Tensor | None, seconds: float) -> Network:
         """The integer network with its errors compensated, from as many batches as the time allows."""
         affordable = self.affordable(seconds, CALIBRATING_PASSES)
         batches = self.take(
             self._schedule.number("calibrating batches", lambda: min(_MOST_CALIBRATING_BATCHES, affordable))
         )
         self._calibrating_batches = len(batches)
-        network = rounded(self.twin, widths, token_counts, batches)
-        pair, samples = Pair(network, self.twin), list(map(Sample, batches))
+        network = rounded(self.float_model, widths, token_counts, batches)
+        pair, samples = Pair(network, self.float_model), list(map(Sample, batches))
         for index, block in enumerate(self.blocks):
             self._progress(f"Calibrating block {index + 1} of {len(self.blocks)}")
             started = time.monotonic()
@@ -117,12 +117,12 @@ class Stages:
 
     def retrain(self, calibrated: Network, deadline: Deadline, most_steps: float, threshold: float) -> Network | None:
         """A retrained copy; None if the time is too short. A block stops after `most_steps`, or at the `threshold`."""
-        earlier, done = self.recall("retrained"), self._journal.fact("blocks") or 0
+        earlier, done = self.load("retrained"), self._checkpoint.fact("blocks") or 0
         spare = deadline.left() - sum(self._compensating_seconds[done:])
         steps = self._schedule.number("affordable steps", lambda: self.affordable(spare, _TRAINING_PASSES))
         if steps < 10 and not earlier:
             return None
-        network = earlier or calibrated.copy(sharing=self.twin)
+        network = earlier or calibrated.copy(sharing=self.float_model)
         share = _OUTPUT_SHARE if _OUTPUT_SHARE * steps >= _STEPS_WORTH_THE_OUTPUT_SHARE else _SLIGHT_OUTPUT_SHARE
         if done < len(self.blocks):
             self._retrain_blocks(network, deadline.earlier(share * spare), (1 - share) * steps, most_steps, threshold)
@@ -131,32 +131,34 @@ class Stages:
 
     @torch.no_grad()
     def divergence(self, network: Network) -> float:
-        """From the twin's outputs, on the held-out batches."""
-        with mixed_precision(self.twin.device):
-            pairs = ((run_blocks(self.blocks, it, batch) for it in (network, self.twin)) for batch in self.held_out)
+        """From the float model's outputs, on the held-out batches."""
+        with mixed_precision(self.float_model.device):
+            pairs = (
+                (run_blocks(self.blocks, it, batch) for it in (network, self.float_model)) for batch in self.held_out
+            )
             return float(np.mean([float(self.task.divergence(*(it.float() for it in pair))) for pair in pairs]))
 
     def _retrain_blocks(
         self, network: Network, deadline: Deadline, affordable_steps: float, most_steps: float, threshold: float
     ) -> None:
-        done = self._journal.fact("blocks") or 0  # by an earlier run
+        done = self._checkpoint.fact("blocks") or 0  # by an earlier run
         passes = affordable_steps * _TRAINING_PASSES
         self._progress("Measuring which errors reach the output")
         count = min(_MOST_INFLUENCE_BATCHES, _INFLUENCE_SHARE * passes / _INFLUENCE_PASSES)
-        influences = [*measure_influence(self.twin, self.blocks, self.task, self.take(count)), None]
+        influences = [*measure_influence(self.float_model, self.blocks, self.task, self.take(count)), None]
         expected_steps = min(most_steps, passes / (_TRAINING_PASSES + _ADVANCING_PASSES / _EPOCHS))
         samples = list(map(Sample, self.take(max(expected_steps / _EPOCHS, self._calibrating_batches))))
         held_out = list(map(Sample, self.held_out[:_MOST_BATCHES_JUDGING_A_BLOCK]))
-        pair, fixed = Pair(network, self.twin), _tied_parameters(network)
+        pair, fixed = Pair(network, self.float_model), _tied_parameters(network)
 
-        def lessons() -> Iterator[Sample]:
+        def epochs() -> Iterator[Sample]:
             while True:
                 yield from (samples[number] for number in self._generator.permutation(len(samples)))
 
         for index, (block, influence) in enumerate(zip(self.blocks, influences, strict=True)):
             if index < done:
                 fixed.update(
-                    it for path in (*block.products, *block.sums) for it in network.get_submodule(path).parameters()
+                    it for path in (*block.layers, *block.sums) for it in network.get_submodule(path).parameters()
                 )
                 self._advance(pair, block, samples + held_out)
                 continue
@@ -168,17 +170,17 @@ class Stages:
             own_deadline = Deadline.after(spare * costs[0] / sum(costs) - advancing)
             steps = self._schedule.steps(f"block {index + 1}", own_deadline, most_steps)
             say = self._saying(f"Retraining block {index + 1} of {len(self.blocks)}")
-            BlockTraining(pair, block, influence, self.task).run(lessons(), held_out, fixed, steps, threshold, say)
-            if self._journal.is_due or block.last:
-                self.keep({"retrained": network}, blocks=index + 1)
+            BlockTraining(pair, block, influence, self.task).run(epochs(), held_out, fixed, steps, threshold, say)
+            if self._checkpoint.is_due or block.last:
+                self.save({"retrained": network}, blocks=index + 1)
             self._advance(pair, block, samples + held_out)
 
     def _retrain_on_outputs(self, network: Network, deadline: Deadline, most_steps: float, threshold: float) -> None:
-        """Train all scales, offsets and biases together, against the twin's outputs. The codes stay as they are."""
+        """Train all scales, offsets and biases together, on the float model's outputs. The integer weights stay."""
 
         def loss(batch: Batch) -> Tensor:
             with torch.no_grad():
-                wanted = self.twin(**batch)
+                wanted = self.float_model(**batch)
             stream = None
             for block in self.blocks:  # each is run again on the way back, so that only one holds its activations
                 stream = checkpoint(block, network, batch, stream, use_reentrant=False)
@@ -187,8 +189,8 @@ class Stages:
         affordable = self._schedule.number("steps left", lambda: self.affordable(deadline.left(), _TRAINING_PASSES))
         if affordable < len(self.held_out) + 2:
             return
-        steps = self._schedule.steps("scales", deadline, most_steps, self._journal.fact("scales") or 0.0)
-        for parameter in set(network.parameters()) - _tied_parameters(network) - set(self.twin.parameters()):
+        steps = self._schedule.steps("scales", deadline, most_steps, self._checkpoint.fact("scales") or 0.0)
+        for parameter in set(network.parameters()) - _tied_parameters(network) - set(self.float_model.parameters()):
             parameter.requires_grad_()
         say = self._saying("Retraining the scales on the outputs")
         retrain(
@@ -199,12 +201,12 @@ class Stages:
             rates=_OUTPUT_RATES.of(network),
             steps=steps,
             threshold=threshold,
-            progress=self._journal.keeping("scales", {"retrained": network}, steps, say),
+            progress=self._checkpoint.saving("scales", {"retrained": network}, steps, say),
         )
         network.requires_grad_(False)
 
     def _advance(self, pair: Pair, block: Block, samples: list[Sample]) -> None:
-        with mixed_precision(self.twin.device):
+        with mixed_precision(self.float_model.device):
             pair.advance(block, [] if block.last else samples)
 
     def _saying(self, what: str) -> Progress:
@@ -212,5 +214,5 @@ class Stages:
 
 
 def _tied_parameters(network: Network) -> set[Tensor]:
-    """A product that is also the embedding table isn't trained: that would change what every block has seen."""
-    return {parameter for table in network.find(TiedTable).values() for parameter in table.product.parameters()}
+    """A layer that is also the embedding table isn't trained: that would change what every block has seen."""
+    return {parameter for table in network.find(TiedEmbedding).values() for parameter in table.layer.parameters()}

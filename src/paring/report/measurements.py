@@ -41,7 +41,7 @@ class Quality:
     rows_to_prove: int | None  # for "likely" and "inconclusive": how many rows would prove the same estimate
     harmed_classes: list[str]
     unit: str  # of the drop, its bound and the floor: "points" lost, or "percent" of a rise
-    closeness: dict[str, float]  # finer figures of likeness to the original
+    closeness: dict[str, float]  # finer figures of agreement with the original
     agreement: Agreement | None = None
     doubt: str | None = None  # why these rows can't tell a good candidate from a bad one
 
@@ -61,7 +61,7 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerCut:
     name: str
     unit: Literal["heads", "neurons", "channels"]
     before: int
@@ -72,7 +72,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Module:
-    """A product. Its errors are squared gaps to its float twin's output, as shares of that output's square."""
+    """A layer. Its errors are squared gaps to its float counterpart's output, as shares of that output's square."""
 
     name: str
     weight_bits: int
@@ -115,7 +115,7 @@ class Report:
     compressed: Measured
     candidates: list[Measured]  # from the mildest to the deepest; those after a miss have no quality
     steps: list[str]
-    layers: list[Layer]
+    layers: list[LayerCut]
     evidence: str
     notes: list[str]
     machine: str
@@ -141,7 +141,7 @@ class Disagreement:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Forecast:
+class DryRun:
     """What a dry run finds. How much faster and smaller the model gets, only training can tell."""
 
     source: str

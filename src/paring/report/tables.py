@@ -30,7 +30,7 @@ class Gain:
 
 
 @dataclass(frozen=True)
-class Validation:
+class CrossValidation:
     metric: str
     rows: int
     folds: int
@@ -48,7 +48,7 @@ class TableReport:
     target: str | None
     labelled: int
     unlabelled: int
-    validation: Validation | None  # None for an encoder, and for too few labels
+    validation: CrossValidation | None  # None for an encoder, and for too few labels
     columns: dict[str, str]  # what was done with each
     settings: dict[str, Any]
     steps: list[str]
@@ -71,7 +71,7 @@ def headline(report: TableReport) -> str:
     return f"{f'An RMSE of {error:.4g}' if report.task == 'regression' else f'{error:.1f}% errors'}, {basis}."
 
 
-def _uncertainty(validation: Validation) -> list[str]:
+def _uncertainty(validation: CrossValidation) -> list[str]:
     if validation.interval is None or validation.guess is None:
         return []
     is_amount = validation.scores[0].log_loss is None
@@ -83,7 +83,7 @@ def _uncertainty(validation: Validation) -> list[str]:
     return [f"The error's 90% interval is {low} to {high}. Always guessing {usual} gives {guess}{doubt}."]
 
 
-def gains(validation: Validation) -> list[str]:
+def gains(validation: CrossValidation) -> list[str]:
     said = _uncertainty(validation)
     errors = {score.name: score.error for score in validation.scores}
     for gain in validation.gains:
@@ -100,11 +100,11 @@ def gains(validation: Validation) -> list[str]:
     return said
 
 
-def score_columns(validation: Validation) -> list[str]:
+def score_columns(validation: CrossValidation) -> list[str]:
     return ["", validation.metric, *["Log loss"] * (validation.scores[0].log_loss is not None), "Share of the blend"]
 
 
-def score_lines(validation: Validation) -> list[list[str]]:
+def score_lines(validation: CrossValidation) -> list[list[str]]:
     return [
         [
             score.name,
@@ -115,7 +115,7 @@ def score_lines(validation: Validation) -> list[list[str]]:
     ]
 
 
-def evidence(validation: Validation) -> str:
+def evidence(validation: CrossValidation) -> str:
     together = f"each of their {validation.groups:,} groups" if validation.groups else "equal rows"
     return (
         f"Measured by cross-validation on {validation.rows:,} of your labelled rows, in {validation.folds} "

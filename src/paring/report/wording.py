@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from paring.serve.timing import CACHED_TOKENS
 
 if TYPE_CHECKING:
-    from paring.report.measurements import Forecast, Measured, Quality, Report
+    from paring.report.measurements import DryRun, Measured, Quality, Report
 
 _FEWEST_RUNS_FOR_A_PERCENTILE = 20
 
@@ -45,7 +45,7 @@ def explain(quality: Quality) -> str:
     return text
 
 
-def expectation(forecast: Forecast) -> list[str]:
+def expectation(forecast: DryRun) -> list[str]:
     methods = [f"start from the recipe: {forecast.recipe.name}"]
     methods += ["prune it, if the time allows"] * forecast.can_prune + ["build a cascade"] * forecast.can_cascade
     return [

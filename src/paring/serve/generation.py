@@ -36,9 +36,9 @@ class Sampling:
     def pick(self, logits: NDArray[np.float32], generator: np.random.Generator) -> int:
         if not self.temperature:
             return int(logits.argmax())
-        chances = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
-        order = np.argsort(-chances) if self.top_p < 1 else np.arange(len(chances))
-        totals = np.cumsum(chances[order])
+        probabilities = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
+        order = np.argsort(-probabilities) if self.top_p < 1 else np.arange(len(probabilities))
+        totals = np.cumsum(probabilities[order])
         enough = totals[np.searchsorted(totals, self.top_p * totals[-1])]
         return int(order[np.searchsorted(totals, generator.random() * enough)])
 

@@ -16,7 +16,7 @@ from paring.serve.routing import Routing
 from paring.tasks.outputs import Outputs
 from paring.tasks.task import Decisions
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_FILE = "paring.json"
 MODEL_FILE = "model.onnx"
 # Not `model.safetensors`: transformers would open that, and silently fill the gaps with random weights.
@@ -91,9 +91,9 @@ class Edits:
     widths: dict[str, int]  # of the stacks that were narrowed
     folded: list[str]  # those of them whose embeddings were narrowed too
     table_bits: dict[str, int]
-    precisions: dict[str, Precision] = field(default_factory=dict)  # of the integer products
-    tied: dict[str, str] = field(default_factory=dict)  # tables that read a product's weight, and that product
-    channels: dict[str, int] = field(default_factory=dict)  # left in each bundle that can be cut
+    precisions: dict[str, Precision] = field(default_factory=dict)  # of the integer layers
+    tied: dict[str, str] = field(default_factory=dict)  # tables that read a layer's weight, and that layer
+    channels: dict[str, int] = field(default_factory=dict)  # left in each channel group that can be cut
     experts: dict[str, Routing] = field(default_factory=dict)  # of the feed-forward layers that were split
 
 

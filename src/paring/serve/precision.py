@@ -1,4 +1,4 @@
-"""The bit widths of one product, and the kernel that they lead to."""
+"""The bit widths of one layer, and the kernel that they lead to."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -21,19 +21,19 @@ class Precision:
         return self.activation_bits is not None and self.group is None
 
     @property
-    def is_narrow(self) -> bool:
-        """Whether rounding each weight to its nearest code won't do."""
+    def is_low_bit(self) -> bool:
+        """Whether rounding each weight to its nearest integer won't do."""
         return self.weight_bits < 6
 
     @property
     def top(self) -> int:
-        """The highest weight code."""
-        # x86 without VNNI adds two uint8 x int8 products in 16 bits. 2 x 255 x 63 fits; 2 x 255 x 127 saturates.
+        """The highest weight integer."""
+        # x86 without VNNI adds two uint8 x int8 layers in 16 bits. 2 x 255 x 63 fits; 2 x 255 x 127 saturates.
         return min(2**self.weight_bits - 1, 126 if self.fixed_range else 255)
 
     @property
     def split(self) -> int:
-        """With few codes, zero may lie halfway between two, so that none is wasted. The kernel counts half steps."""
+        """With few integers, zero may lie halfway between two, so that none is wasted. The kernel counts half steps."""
         return 2 if self.weight_bits <= 3 else 1
 
     @property

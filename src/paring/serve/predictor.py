@@ -26,7 +26,7 @@ from paring.serve.generation import Prompt, Sampling, Writer
 from paring.serve.images import ImageEncoder
 from paring.serve.manifest import MODEL_FILE
 from paring.serve.prompts import PromptEncoder, single_texts
-from paring.serve.results import Results, line_up, spread
+from paring.serve.results import Predictions, line_up, with_gaps
 from paring.serve.sequences import SequenceEncoder
 from paring.serve.session import Session
 from paring.serve.tables import FEATURES, TableEncoder, TableInputs
@@ -51,7 +51,7 @@ class Predictor:
             self.session = Session(folder / MODEL_FILE, threads)
         self._writer = Writer(folder, self.session, self.encoder) if isinstance(self.encoder, PromptEncoder) else None
         self._windows = (
-            Windows(self.encoder) if isinstance(self.encoder, TextEncoder) and self.task.reads_places else None
+            Windows(self.encoder) if isinstance(self.encoder, TextEncoder) and self.task.reads_offsets else None
         )
 
     @property
@@ -88,7 +88,7 @@ class Predictor:
         task, parts = self._read(inputs, text_column, FileOptions(encoding, no_header))
         masks: list[NDArray[np.bool_]] = []
         answers = [answer for rows in _rows_in(parts, masks) for answer in prompted._answers(rows)]
-        return spread(task.predict(np.concatenate(answers)), np.concatenate(masks))
+        return with_gaps(task.predict(np.concatenate(answers)), np.concatenate(masks))
 
     def outputs(
         self,
@@ -106,7 +106,7 @@ class Predictor:
         task, parts = self._read(inputs, text_column, FileOptions(encoding, no_header))
         masks: list[NDArray[np.bool_]] = []
         outputs = self.with_prompt(prompt)._outputs(task, _rows_in(parts, masks))
-        return spread(outputs, np.concatenate(masks))
+        return with_gaps(outputs, np.concatenate(masks))
 
     def columns(
         self,
@@ -120,11 +120,11 @@ class Predictor:
     ) -> Iterator[dict[str, NDArray[Any]]]:
         """Results as named columns, a few thousand rows at a time, followed by the input's own `keep_column`s."""
         results = self.with_prompt(prompt).results(inputs, text_column, keep_column, FileOptions(encoding, no_header))
-        return map(Results.columns, results)
+        return map(Predictions.columns, results)
 
     def results(
         self, inputs: Any, text_column: Columns, keep_column: Columns, options: FileOptions
-    ) -> Iterator[Results]:
+    ) -> Iterator[Predictions]:
         """What `columns` gives, in the form that tells a blank line from an empty row."""
         task, parts = self._read(inputs, text_column, options, as_names(keep_column))
         return line_up(_read_ahead(parts), partial(self._columns, task))

@@ -24,8 +24,8 @@ class Recipe:
     seconds: float = 0.0
 
     @property
-    def is_narrow(self) -> bool:
-        return self.precision is not None and self.precision.is_narrow
+    def is_low_bit(self) -> bool:
+        return self.precision is not None and self.precision.is_low_bit
 
     @property
     def name(self) -> str:

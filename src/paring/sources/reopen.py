@@ -35,6 +35,7 @@ LOADERS = {
     "language-model": "AutoModelForCausalLM",
     "encoder-decoder": "AutoModelForSeq2SeqLM",
 }
+_FORMAT_3_NAMES = {"codes": "integers", "fine_codes": "fine_integers", "spread": "channel_scale"}
 
 
 def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) -> nn.Module:
@@ -58,6 +59,8 @@ def load_model(folder: Path, module: nn.Module | None = None) -> Network | Casca
         return network.eval()
     try:
         tensors = safetensors.torch.load_file(folder / WEIGHTS_FILE)
+        if manifest.format_version < 3:
+            tensors = {_format_3_name(name): tensor for name, tensor in tensors.items()}
         if manifest.cascade:
             with torch.random.fork_rng(devices=[]):
                 return put_cascade_together(network, manifest.cascade, manifest.edits, tensors, example).eval()
@@ -67,6 +70,12 @@ def load_model(folder: Path, module: nn.Module | None = None) -> Network | Casca
             f"The weights in {folder} are damaged, or are for another model: {first_line(error)}"
         ) from error
     return network.eval()
+
+
+def _format_3_name(name: str) -> str:
+    """Of a tensor in an earlier format."""
+    path, _, last = name.rpartition(".")
+    return f"{path}.{_FORMAT_3_NAMES[last]}" if last in _FORMAT_3_NAMES else name
 
 
 def read_config(folder: Path) -> Any:

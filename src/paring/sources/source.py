@@ -136,7 +136,7 @@ class Source:
     def _text_encoder(self, rows: Rows, max_length: int | None) -> TextEncoder:
         backend = self._backend()
         self.positions(max_length)
-        pairs, places = len(rows.inputs) == 2, task_named(self.task).reads_places if self.task else False
+        pairs, places = len(rows.inputs) == 2, task_named(self.task).reads_offsets if self.task else False
         if isinstance(self.inputs, TextInputs):
             length = max_length or self.inputs.max_length
             return TextEncoder(backend, replace(self.inputs, max_length=length, pairs=pairs, places=places))

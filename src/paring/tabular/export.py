@@ -15,7 +15,7 @@ from paring.backends.onnx.exporter import save
 from paring.serve.tables import FEATURES
 from paring.sources.table import TableNetwork
 from paring.tabular.kernel import Kernel
-from paring.tabular.members import VOTE_FLOOR, Boosting, Forest, Linear
+from paring.tabular.members import VOTE_FLOOR, Boosting, Forest, LinearModel
 from paring.tabular.model import Member, Model
 from paring.tabular.trees import Tree, boosted_tree, feature_thresholds, forest_tree, reachable
 
@@ -48,7 +48,7 @@ def _member(build: Builder, member: Member, features: ir.Value) -> ir.Value:
     match member:
         case Kernel():
             return _kernel(build, member, features)
-        case Linear():
+        case LinearModel():
             return build.op("Gemm", features, _floats(member.weights), _floats(member.bias))
         case Forest():
             votes = _trees(build, list(_forest_trees(member)), features)

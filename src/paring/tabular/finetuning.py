@@ -72,14 +72,14 @@ class FineTuner:
         settings, rows = self.settings, len(examples)
         shift, gain = float(network.shift), float(network.gain) or 1.0
 
-        def lessons(part: Examples, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        def training_batches(part: Examples, size: int) -> Iterator[tuple[Tensor, Tensor]]:
             values = part.values if part.classes else ((part.values - shift) / gain).astype(np.float32)[:, None]
             for chosen in batches(len(part), size, self.generator):
                 yield torch.from_numpy(part.features[chosen]), torch.from_numpy(values[chosen])
 
-        def loss(network: TableNetwork, lesson: tuple[Tensor, Tensor]) -> Tensor:
-            outputs = network.unscaled(lesson[0]).float()
-            error = (functional.cross_entropy if examples.classes else functional.mse_loss)(outputs, lesson[1])
+        def loss(network: TableNetwork, batch: tuple[Tensor, Tensor]) -> Tensor:
+            outputs = network.unscaled(batch[0]).float()
+            error = (functional.cross_entropy if examples.classes else functional.mse_loss)(outputs, batch[1])
             return error + settings.sparsity / max(rows, _FEW_LABELS) * network.scale.abs().sum()
 
         if settings.patience:
@@ -87,7 +87,7 @@ class FineTuner:
             training, validation = examples.without(held) if len(held) < rows else examples, examples.take(held)
             stream = with_patience(
                 network,
-                lessons(training, settings.batch_size),
+                training_batches(training, settings.batch_size),
                 lambda: _error(network, validation),
                 epoch=math.ceil(len(training) / settings.batch_size),
                 patience=settings.patience,
@@ -100,7 +100,7 @@ class FineTuner:
         # The fewer the labels, the more of what pretraining learned is kept.
         rate = min(_FULL_RATE, _GENTLE_RATE * math.sqrt(max(1, rows / _FEW_LABELS))) if self.pretrained else _FULL_RATE
         rates = {"encoder": rate, "head": _HEAD_RATE, "scale": _SCALE_RATE}
-        stream = lessons(examples, size)
+        stream = training_batches(examples, size)
         train_for(network, stream, loss, steps, settings.learning_rate, lambda name: rates[name.partition(".")[0]])
 
 

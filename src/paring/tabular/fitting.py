@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from paring.errors import InputError
-from paring.report.tables import BOOSTING, NETWORK, SCRATCH, TableReport, Validation
+from paring.report.tables import BOOSTING, NETWORK, SCRATCH, CrossValidation, TableReport
 from paring.serve.tables import TableInputs
 from paring.sources.table import TableNetwork
 from paring.tabular.blending import blend, calibrated_loss, sharpness
@@ -128,7 +128,7 @@ class _Learner:
             BOOSTING: lambda part, generator, _: fit_boosting(part, generator),
         }
 
-    def learn(self) -> tuple[Model, Validation | None, list[str]]:
+    def learn(self) -> tuple[Model, CrossValidation | None, list[str]]:
         name = NETWORK if self._pretrained else SCRATCH
         blended = self._settings.blend and count_groups(self._examples.groups) >= FEWEST_GROUPS
         names = [name, *(self._makers if blended else ())]

@@ -54,8 +54,8 @@ def fit_kernel(
         np.eye(examples.classes)[examples.values] if examples.classes else examples.values[:, None]
     ).double()
     mean = targets.mean(0)
-    spread = float((targets - mean).square().mean().sqrt()) or 1.0
-    features, targets = torch.from_numpy(examples.features), (targets - mean) / spread
+    deviation = float((targets - mean).square().mean().sqrt()) or 1.0
+    features, targets = torch.from_numpy(examples.features), (targets - mean) / deviation
     order = torch.from_numpy(generator.permutation(len(examples)))
     few = order[:_ROWS_FOR_SCALES]
     scale, (curved, straight, noise) = _likeliest(features[few], targets[few].float(), torch.from_numpy(owners))
@@ -76,7 +76,7 @@ def fit_kernel(
         gram += basis.T @ basis
         moments += basis.T @ wanted
     gain = _LOGITS_IN_A_CLASS if examples.classes else 1.0
-    weights, slopes = (torch.linalg.solve(gram, moments) * spread * gain).tensor_split([len(centres)])
+    weights, slopes = (torch.linalg.solve(gram, moments) * deviation * gain).tensor_split([len(centres)])
     return Kernel(scale, centres, weights, slopes, mean * gain)
 
 

@@ -24,7 +24,7 @@ _SPLIT_CANDIDATES = 14  # with fewer, a branch often ends early because each wou
 
 
 @dataclass(frozen=True)
-class Linear:
+class LinearModel:
     weights: Scores  # (features, outputs)
     bias: Scores
 
@@ -55,16 +55,16 @@ class Boosting:
         return np.stack([np.zeros_like(logits), logits], 1) if logits.ndim == 1 else logits
 
 
-def fit_linear(examples: Examples, generator: np.random.Generator) -> Linear:
+def fit_linear(examples: Examples, generator: np.random.Generator) -> LinearModel:
     examples = examples.sample(_MOST_ROWS, generator)
     model = linear_model.LogisticRegression(max_iter=60) if examples.classes else linear_model.Ridge()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # stopping short only regularises
         model.fit(examples.features.astype(np.float64), examples.values)
     weights, bias = np.atleast_2d(model.coef_).T, np.atleast_1d(model.intercept_)
     return (
-        Linear(np.pad(weights, ((0, 0), (1, 0))), np.pad(bias, (1, 0)))
+        LinearModel(np.pad(weights, ((0, 0), (1, 0))), np.pad(bias, (1, 0)))
         if examples.classes == 2
-        else Linear(weights, bias)
+        else LinearModel(weights, bias)
     )
 
 

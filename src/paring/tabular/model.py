@@ -9,9 +9,9 @@ from paring.serve.tables import Features
 from paring.sources.table import TableNetwork
 from paring.tabular.examples import Scores
 from paring.tabular.kernel import Kernel
-from paring.tabular.members import Boosting, Forest, Linear
+from paring.tabular.members import Boosting, Forest, LinearModel
 
-Member = Kernel | Linear | Forest | Boosting
+Member = Kernel | LinearModel | Forest | Boosting
 
 
 @dataclass(frozen=True)

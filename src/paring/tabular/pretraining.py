@@ -61,7 +61,7 @@ def pretrain(
         return contrast + weight * functional.mse_loss(views[:, size:], both.chunk(2)[0]) if restored else contrast
 
     steps: float | None = settings.pretrain_steps
-    lessons = pairs(pool)
+    training_batches = pairs(pool)
     if steps is None and settings.patience and HELD_OUT_SHARE * len(pool) >= 2:
         held = held_out_groups(np.arange(len(pool)) if groups is None else groups, HELD_OUT_SHARE, generator)
         validation, training = pool[held], pool[~held]
@@ -73,9 +73,9 @@ def pretrain(
             return sum(float(loss(network, both)) for both in fixed)
 
         steps, epoch = math.inf, max(1, len(training) // settings.batch_size)
-        lessons = with_patience(
+        training_batches = with_patience(
             network, pairs(training), score, epoch=epoch, patience=settings.patience, most_epochs=_MOST_EPOCHS
         )
     steps = default_steps(len(pool)) if steps is None else steps
-    taken = train_for(network, lessons, loss, steps, settings.learning_rate)
+    taken = train_for(network, training_batches, loss, steps, settings.learning_rate)
     return network.with_head([]), taken

@@ -13,7 +13,7 @@ from paring.tabular.corruption import RowNumbers
 from paring.train.loop import train
 from paring.train.schedule import Steps
 
-_Lesson = TypeVar("_Lesson")
+_Batch = TypeVar("_Batch")
 
 HELD_OUT_SHARE = 1 / 8  # the paper trains on 70% of the rows, and validates on 10%
 
@@ -27,32 +27,32 @@ def batches(rows: int, size: int, generator: np.random.Generator) -> Iterator[Ro
 
 def train_for(
     network: TableNetwork,
-    lessons: Iterator[_Lesson],
-    loss: Callable[[TableNetwork, _Lesson], Tensor],
+    batches: Iterator[_Batch],
+    loss: Callable[[TableNetwork, _Batch], Tensor],
     steps: float,
     rate: float,
     faster: Callable[[str], float] = lambda name: 1.0,
 ) -> int:
     """Returns the steps taken."""
     schedule = Steps(steps)
-    train(network, lessons, loss, rate=lambda _: rate, steps=schedule, progress=lambda _: None, faster=faster)
+    train(network, batches, loss, rate=lambda _: rate, steps=schedule, progress=lambda _: None, faster=faster)
     return schedule.taken
 
 
 def with_patience(
     network: TableNetwork,
-    lessons: Iterator[_Lesson],
+    batches: Iterator[_Batch],
     score: Callable[[], float],
     *,
     epoch: int,
     patience: int,
     most_epochs: int,
-) -> Iterator[_Lesson]:
-    """The lessons, until `score` hasn't fallen for `patience` epochs. The network then has its best weights back."""
+) -> Iterator[_Batch]:
+    """The batches, until `score` hasn't fallen for `patience` epochs. The network then has its best weights back."""
     best, weights, waited = math.inf, network.state_dict(), 0
     for _ in range(most_epochs):
         for _ in range(epoch):
-            yield next(lessons)
+            yield next(batches)
         waited += 1
         if (latest := score()) < best:
             best, weights, waited = latest, copy.deepcopy(network.state_dict()), 0

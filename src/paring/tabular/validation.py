@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paring.report.tables import BLEND, BOOSTING, NETWORK, SCRATCH, Gain, Score, Validation
+from paring.report.tables import BLEND, BOOSTING, NETWORK, SCRATCH, CrossValidation, Gain, Score
 from paring.tabular.blending import blend, row_losses, sharpness
 from paring.tabular.examples import Examples, Scores
 from paring.tabular.sharing import count_groups, renumbered
@@ -16,7 +16,7 @@ _RESAMPLES = 400
 _GROUP_WEIGHT = 0.5
 
 
-def validate(scores: dict[str, Scores], shares: dict[str, float], held: Examples, folds: int) -> Validation:
+def validate(scores: dict[str, Scores], shares: dict[str, float], held: Examples, folds: int) -> CrossValidation:
     """`shares` names the models of the blend, which is scored with weights fitted on other rows."""
     stacked = np.stack([scores[name] for name in shares])
     blended = np.empty_like(stacked[0])
@@ -50,7 +50,7 @@ def validate(scores: dict[str, Scores], shares: dict[str, float], held: Examples
     ]
     gains = [gain(*pair) for pair in ((NETWORK, SCRATCH), (BLEND, BOOSTING)) if set(pair) <= calibrated.keys()]
     guess = 1 - np.bincount(held.values).max() / len(held) if held.classes else held.values.var()
-    return Validation(
+    return CrossValidation(
         metric="Errors, %" if held.classes else "RMSE",
         rows=len(held),
         folds=folds,

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _LONGEST_ANSWER = 30  # tokens
 _TEMPERATURE = 2.0
-_NO_CHANCE = -40.0
+_MASKED_LOGIT = -40.0
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ class Answers(Task):
     name = "answers"
     decisions = "span"
     has_label_loss = False
-    reads_places = True
+    reads_offsets = True
     usual_columns = ("question", "context")
     usual_labels = ("answers", "answer")
 
     def counted(self, outputs: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
         """A line for each row's start, and one for its end."""
         padding = batch["attention_mask"][:, None] == 0
-        return outputs.unflatten(1, (2, -1)).masked_fill(padding, _NO_CHANCE).flatten(0, 1)
+        return outputs.unflatten(1, (2, -1)).masked_fill(padding, _MASKED_LOGIT).flatten(0, 1)
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         return kl_divergence(student / _TEMPERATURE, teacher / _TEMPERATURE)
@@ -72,13 +72,13 @@ class Answers(Task):
                 return Answer("", 0, 0, 0.0)
             # The first token takes part in the softmax: it is where a model points when the answer isn't there.
             starts, ends = probabilities(logits.reshape(2, -1)[:, [mask.argmax(), *real]])
-            chances = np.tril(np.triu(np.outer(starts[1:], ends[1:])), _LONGEST_ANSWER - 1)
-            if (no_answer := float(starts[0] * ends[0])) > chances.max():
+            joint = np.tril(np.triu(np.outer(starts[1:], ends[1:])), _LONGEST_ANSWER - 1)
+            if (no_answer := float(starts[0] * ends[0])) > joint.max():
                 return Answer("", 0, 0, no_answer)
-            first, last = real[list(np.unravel_index(chances.argmax(), chances.shape))]
+            first, last = real[list(np.unravel_index(joint.argmax(), joint.shape))]
             start, end = int(spans[words == words[first], 0].min()), int(spans[words == words[last], 1].max())
             answer = context[start:end].lstrip()
-            return Answer(answer, end - len(answer), end, float(chances.max()))
+            return Answer(answer, end - len(answer), end, float(joint.max()))
 
         return objects(map(best, feed[TEXTS], outputs, feed["attention_mask"], feed[SPANS], feed[WORDS]))
 
@@ -111,7 +111,7 @@ class Answers(Task):
 
         return [Metric("f1", best_of(_overlap)), Metric("exact-match", best_of(_exact))]
 
-    def likeness(self) -> Metric:
+    def agreement(self) -> Metric:
         def agreement(*both: Array) -> Scorer:
             return mean_of(np.array(list(map(_overlap, *map(self.as_labels, both)))))
 

@@ -149,7 +149,7 @@ class Classification(Task):
             Metric("auc", auc),
         ]
 
-    def likeness(self) -> Metric:
+    def agreement(self) -> Metric:
         return Metric("agreement", lambda outputs, original: mean_of(self._agree(outputs, original)), 3.0)
 
     def _agree(self, outputs: Array, original: Array) -> Array:

@@ -48,7 +48,7 @@ class Embedding(Task):
     def metrics(self) -> list[Metric]:
         return [Metric("neighbour-accuracy", lambda out, labels: mean_of(labels[nearest(out, 1)[:, 0]] == labels))]
 
-    def likeness(self) -> Metric:
+    def agreement(self) -> Metric:
         return Metric("neighbour-overlap", _overlap, 15.0, reach=1.4)
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:

@@ -22,14 +22,14 @@ class Generation(Task):
     name = "generation"
 
     def digest(self, outputs: Array, feed: Mapping[str, Array]) -> Array:
-        """For each row, its summed surprise in nats and its number of predicted tokens. Logits are too many to keep."""
+        """For each row, its negative log-likelihood and its number of predicted tokens. Logits are too many to keep."""
         digests = []
         for logits, ids, mask in zip(outputs, feed["input_ids"], feed["attention_mask"], strict=True):
             following = ids[1 : mask.sum()]
             shifted = logits[: len(following)] - logits[: len(following)].max(1, keepdims=True)
             chosen = shifted[np.arange(len(following)), following]
-            surprise = np.log(np.exp(shifted, out=shifted).sum(1)) - chosen
-            digests.append((surprise.sum(dtype=np.float64), len(following)))
+            nll = np.log(np.exp(shifted, out=shifted).sum(1)) - chosen
+            digests.append((nll.sum(dtype=np.float64), len(following)))
         return np.array(digests)
 
     def predict(self, outputs: Array) -> Array:
@@ -50,7 +50,7 @@ class Generation(Task):
     def metrics(self) -> list[Metric]:
         return []
 
-    def likeness(self) -> Metric:
+    def agreement(self) -> Metric:
         return Metric("perplexity", _perplexity, 5.0, relative=True)
 
     def counted(self, outputs: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
@@ -63,5 +63,5 @@ class Generation(Task):
     def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """`labels` are the tokens themselves, with a negative number for padding."""
         following = labels[:, 1:]
-        surprise = -outputs[:, :-1].log_softmax(-1).gather(2, following.clamp(min=0)[..., None])[..., 0]
-        return surprise[following >= 0].mean()
+        nll = -outputs[:, :-1].log_softmax(-1).gather(2, following.clamp(min=0)[..., None])[..., 0]
+        return nll[following >= 0].mean()

@@ -32,9 +32,9 @@ class MultiLabel(Task):
         return outputs > 0
 
     def columns(self, outputs: Array) -> dict[str, Array]:
-        chances = (1 + np.tanh(outputs / 2)) / 2
+        probabilities = (1 + np.tanh(outputs / 2)) / 2
         labels = np.array(["|".join(names) for names in self.predict(outputs)], object)
-        return {"labels": labels} | {f"score_{name}": chances[:, i] for i, name in enumerate(self.classes)}
+        return {"labels": labels} | {f"score_{name}": probabilities[:, i] for i, name in enumerate(self.classes)}
 
     def read_labels(self, labels: Array, origin: str) -> Array:
         lists = [_items(label) for label in labels]
@@ -57,7 +57,7 @@ class MultiLabel(Task):
             Metric("auc", area_under_curve),
         ]
 
-    def likeness(self) -> Metric:
+    def agreement(self) -> Metric:
         return Metric("agreement", lambda outputs, original: _micro_f1(outputs > 0, original > 0), 4.0)
 
     def class_hits(self, outputs: Array, labels: Array) -> dict[str, Array]:

@@ -19,5 +19,5 @@ class Regression(Scoring):
     def default_metric(self, original: Array, labels: Array) -> Metric:
         return RMSE
 
-    def likeness(self) -> Metric:
+    def agreement(self) -> Metric:
         return replace(self.fidelity(), floor=1.0)

@@ -72,7 +72,7 @@ class Scoring(Task):
         r2 = self._of_scores(R2)
         return r2 if r2.scorer(original, labels)(np.arange(len(labels))) > 0 else RANK_CORRELATION
 
-    def likeness(self) -> Metric:
+    def agreement(self) -> Metric:
         return Metric("rank-agreement", _rank_correlation, 2.0)
 
     def fidelity(self) -> Metric:

@@ -35,7 +35,7 @@ class Sequences(Generation):
 
     def uses_labels(self, asked: str | Callable[[Any, Any], float] | None) -> bool:
         """Only if asked: no long answer ever matches, so any model would hold that floor."""
-        return asked not in (None, self.likeness().name)
+        return asked not in (None, self.agreement().name)
 
     def own_metric(self, function: Callable[[Any, Any], float], labelled: bool) -> Metric:
         raise InputError(f"The metric for {self.name} must be perplexity or exact-match, not a function.")

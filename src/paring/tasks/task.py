@@ -22,7 +22,7 @@ Array = NDArray[Any]
 Decisions = Literal["class", "labels", "tags", "span"]
 Scorer = Callable[[Array], float]  # row numbers to a score from 0 to 1, so that rows can be resampled
 
-# What a feed holds beside the model's inputs, if its task `reads_places`: each row's text (the second of a pair),
+# What a feed holds beside the model's inputs, if its task `reads_offsets`: each row's text (the second of a pair),
 # each token's characters in it (rows, length, 2), and the number of its word there, or -1.
 TEXTS, SPANS, WORDS = "_texts", "_spans", "_words"
 FORCED = "_forced"  # (rows, length): the tokens of an answer that the model has no say in
@@ -36,7 +36,7 @@ class Metric:
     scorer: Callable[[Array, Array], Scorer]  # (outputs, truth)
     floor: float = 1.0  # the points that may be lost by default
     relative: bool = False  # a cost instead, of any size, whose loss is its rise in percent
-    reach: float = 1.0  # of a likeness: how many of its floors were measured to cost a point with labels
+    reach: float = 1.0  # of an agreement: how many of its floors were measured to cost a point with labels
 
     @property
     def power(self) -> int:
@@ -114,7 +114,7 @@ class Task(ABC):
     output_name: ClassVar[str] = "logits"
     empty_label_counts: ClassVar[bool] = False  # or else a row with an empty label is an unlabelled one
     has_label_loss: ClassVar[bool] = True
-    reads_places: ClassVar[bool] = False  # its answers are places in the text
+    reads_offsets: ClassVar[bool] = False  # its answers are places in the text
     decisions: ClassVar[Decisions | None] = None  # without them, a stage of a cascade can't tell when it is sure
     usual_columns: ClassVar[tuple[str, ...]] = ()
     usual_labels: ClassVar[tuple[str, ...]] = ()
@@ -138,12 +138,12 @@ class Task(ABC):
         """The measures against labels; the default comes first."""
 
     @abstractmethod
-    def likeness(self) -> Metric:
+    def agreement(self) -> Metric:
         """The measure against the original. Its floor should cost about a point with labels."""
 
     def fidelity(self) -> Metric:
         """The measure against the original that is bounded beside any other metric."""
-        return self.likeness()
+        return self.agreement()
 
     @abstractmethod
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
@@ -158,7 +158,7 @@ class Task(ABC):
         return self.outputs.held(self.outputs.apart(outputs)) if self.outputs else outputs
 
     def stitch(self, text: str, windows: Sequence[tuple[int, Any]]) -> Any:
-        """A text's digest from those of its windows, each with its first character, if the task `reads_places`."""
+        """A text's digest from those of its windows, each with its first character, if the task `reads_offsets`."""
         raise NotImplementedError
 
     def targets(self, labels: Array, feed: Callable[[], Mapping[str, Array]]) -> Array:
@@ -185,7 +185,7 @@ class Task(ABC):
         return lambda feed: self.digest(model(feed), feed)
 
     def closeness(self, outputs: Array, original: Array) -> dict[str, float]:
-        """Finer figures of likeness to the original, by name, to show beside the metric."""
+        """Finer figures of agreement with the original, by name, to show beside the metric."""
         return {}
 
     def score_errors(self, outputs: Array, original: Array) -> Array:
@@ -199,8 +199,8 @@ class Task(ABC):
     def gaps(self, outputs: Array, original: Array) -> Array:
         """For each row, how far its answer is from the original's; 0 where it is the same."""
         if outputs.dtype == object:
-            likeness = self.likeness().scorer(outputs, original)
-            return np.array([1 - likeness(np.array([row])) for row in range(len(outputs))])
+            agreement = self.agreement().scorer(outputs, original)
+            return np.array([1 - agreement(np.array([row])) for row in range(len(outputs))])
         distances = np.linalg.norm((outputs - original).reshape(len(outputs), -1), axis=1)
         said = [next(iter(self.columns(it).values())) for it in (outputs, original)]
         return distances * (said[0] != said[1]) if said[0].dtype == object else distances
@@ -241,19 +241,19 @@ class Task(ABC):
 
     def uses_labels(self, asked: str | Callable[[Any, Any], float] | None) -> bool:
         """Whether that metric would look at labels, if there were any."""
-        return callable(asked) or (asked != self.likeness().name and bool(self.metrics()))
+        return callable(asked) or (asked != self.agreement().name and bool(self.metrics()))
 
     def choose_metric(self, asked: str | Callable[[Any, Any], float] | None, labelled: bool) -> Metric:
         """The metric asked for, by name or as a function of (labels, predictions); or else the default."""
         if asked is None:
-            return self.metrics()[0] if labelled else self.likeness()
-        if asked == self.likeness().name:
-            return self.likeness()
+            return self.metrics()[0] if labelled else self.agreement()
+        if asked == self.agreement().name:
+            return self.agreement()
         if callable(asked):
             return self.own_metric(asked, labelled)
         known = {metric.name: metric for metric in self.metrics()}
         if asked.lower() not in known:
-            names = ", ".join([*known, self.likeness().name])
+            names = ", ".join([*known, self.agreement().name])
             raise InputError(f"--metric for {self.name} must be one of {names}; got {asked!r}.")
         return _needing_labels(known[asked.lower()], labelled)
 

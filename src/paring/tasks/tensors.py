@@ -38,7 +38,7 @@ class Tensors(Task):
     def metrics(self) -> list[Metric]:
         return []
 
-    def likeness(self) -> Metric:
+    def agreement(self) -> Metric:
         def worst_output(outputs: Array, original: Array) -> Scorer:
             def by_row(values: Array) -> Array:
                 return np.stack([np.square(it).reshape(len(it), -1).sum(1) for it in self._pieces(values)], 1)

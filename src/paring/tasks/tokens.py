@@ -59,7 +59,7 @@ def _f1(given: list[list[_Entity]], wanted: list[list[_Entity]]) -> Scorer:
 class Tokens(Task):
     name = "tokens"
     decisions = "tags"
-    reads_places = True
+    reads_offsets = True
     usual_columns = ("tokens",)
     usual_labels = ("ner_tags", "tags")
 
@@ -89,8 +89,8 @@ class Tokens(Task):
         def tagged(text: str, logits: Array, spans: Array, words: Array) -> Tagged:
             real = np.flatnonzero(words >= 0)
             firsts, lasts = (real[np.diff(words[real], **{side: -1}) != 0] for side in ("prepend", "append"))
-            chances = probabilities(logits[firsts])
-            return Tagged(text, np.stack([spans[firsts, 0], spans[lasts, 1]], 1), chances.argmax(1), chances.max(1))
+            scores = probabilities(logits[firsts])
+            return Tagged(text, np.stack([spans[firsts, 0], spans[lasts, 1]], 1), scores.argmax(1), scores.max(1))
 
         return objects(map(tagged, feed[TEXTS], outputs, feed[SPANS], feed[WORDS]))
 
@@ -165,7 +165,7 @@ class Tokens(Task):
         pieces = np.split(tags, np.cumsum([len(row.tags) for row in outputs])[:-1])
         return objects(replace(row, tags=piece) for row, piece in zip(outputs, pieces, strict=True))
 
-    def likeness(self) -> Metric:
+    def agreement(self) -> Metric:
         def agreement(*both: Array) -> Scorer:
             return _f1(*([self._entities(row.tags) for row in side] for side in both))
 

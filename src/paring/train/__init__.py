@@ -1,1 +1,1 @@
-"""The training loop that every method shares, and the lessons that feed it."""
+"""The training loop that every method shares, and the batches that feed it."""

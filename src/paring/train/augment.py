@@ -18,26 +18,26 @@ _SMALLEST_CROP = 0.6  # of a side
 
 def remix(rows: Rows, count: int, generator: np.random.Generator) -> Rows:
     """Rows that are spliced with others, cropped, or have words dropped, inserted or replaced."""
-    chance = random.Random(int(generator.integers(2**63)))
+    draws = random.Random(int(generator.integers(2**63)))
     # Drawn by length, so that each word of the data is as likely as any other.
     sizes = np.fromiter(map(len, next(iter(rows.inputs.values()))), float) + 1
     own, other = (rows.take(generator.choice(len(rows), count, p=sizes / sizes.sum())) for _ in range(2))
     columns = zip(own.inputs.values(), other.inputs.values(), strict=True)
-    return text_rows(*([_remix(a, b, chance) for a, b in zip(*pair, strict=True)] for pair in columns))
+    return text_rows(*([_remix(a, b, draws) for a, b in zip(*pair, strict=True)] for pair in columns))
 
 
-def _remix(text: str, other: str, chance: random.Random) -> str:
+def _remix(text: str, other: str, draws: random.Random) -> str:
     words, donor = text.split(), other.split()
     if not words or not donor:
         return text
-    cut, join = chance.randint(0, len(words)), chance.randint(0, len(donor) - 1)
-    kind = chance.random()
+    cut, join = draws.randint(0, len(words)), draws.randint(0, len(donor) - 1)
+    kind = draws.random()
     if kind < 0.35:
         words = words[: max(cut, 1)] + donor[join:]
     elif kind < 0.6:
-        words = words[:cut] + donor[join : join + chance.randint(1, 4)] + words[cut + chance.randint(0, 3) :]
+        words = words[:cut] + donor[join : join + draws.randint(1, 4)] + words[cut + draws.randint(0, 3) :]
     elif kind < 0.75:
-        words = [word for word in words if chance.random() > 0.15] or words
+        words = [word for word in words if draws.random() > 0.15] or words
     return " ".join(words)
 
 

@@ -15,7 +15,7 @@ DISK_BYTES = 4_000_000_000
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TeacherBatch:
     """A batch, the teacher's outputs for it, and its hints, by the path of their part."""
 
     inputs: Batch
@@ -24,7 +24,7 @@ class Lesson:
     labels: dict[str, Tensor] = field(default_factory=dict)  # if any rows have them: those "rows", and their "values"
 
 
-class LessonCache:
+class TeacherCache:
     """Lessons in memory, then in a temporary file. When that is full too, the oldest make room."""
 
     def __init__(self) -> None:
@@ -38,11 +38,13 @@ class LessonCache:
     def __len__(self) -> int:
         return len(self._held) + len(self._places)
 
-    def add(self, lesson: Lesson) -> None:
-        tensors = {f"inputs/{name}": value for name, value in lesson.inputs.items()}
-        tensors |= {f"hints/{name}": value for name, value in lesson.hints.items()}
-        tensors |= {f"labels/{name}": value.clone() for name, value in lesson.labels.items()}
-        blob = safetensors.torch.save({k: v.contiguous() for k, v in (tensors | {"outputs": lesson.outputs}).items()})
+    def add(self, teacher_batch: TeacherBatch) -> None:
+        tensors = {f"inputs/{name}": value for name, value in teacher_batch.inputs.items()}
+        tensors |= {f"hints/{name}": value for name, value in teacher_batch.hints.items()}
+        tensors |= {f"labels/{name}": value.clone() for name, value in teacher_batch.labels.items()}
+        blob = safetensors.torch.save(
+            {k: v.contiguous() for k, v in (tensors | {"outputs": teacher_batch.outputs}).items()}
+        )
         if self._held_bytes + len(blob) <= MEMORY_BYTES:
             self._held.append(blob)
             self._held_bytes += len(blob)
@@ -54,7 +56,7 @@ class LessonCache:
         self._file.seek(start)
         self._file.write(blob)
 
-    def get(self, index: int, device: torch.device) -> Lesson:
+    def get(self, index: int, device: torch.device) -> TeacherBatch:
         if index < len(self._held):
             blob = self._held[index]
         else:
@@ -66,7 +68,7 @@ class LessonCache:
         def part(prefix: str) -> Batch:
             return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
-        return Lesson(part("inputs/"), tensors["outputs"], part("hints/"), part("labels/"))
+        return TeacherBatch(part("inputs/"), tensors["outputs"], part("hints/"), part("labels/"))
 
     def close(self) -> None:
         self._file.close()

@@ -25,7 +25,7 @@ _PREFIX = "paring-checkpoint-"  # of all that it writes, and may delete
 _STATE = f"{_PREFIX}state.json"
 
 
-class Journal:
+class Checkpoint:
     """Without a folder, it keeps nothing. A network's file is complete before the state names it."""
 
     def __init__(self, folder: Path | None) -> None:
@@ -63,14 +63,14 @@ class Journal:
     def fact(self, name: str) -> Any:
         return self._state["facts"].get(name)
 
-    def recall(self, name: str) -> Network | None:
+    def load(self, name: str) -> Network | None:
         if not (self._base and (stored := self._read(name))):
             return None
         network = self._base[0].copy().cpu()
         put_together(network, TypeAdapter(Edits).validate_json(stored[1]["edits"]), stored[0], self._base[1])
         return network.to(self._base[0].device)
 
-    def keep(self, networks: dict[str, Network], **facts: Any) -> None:
+    def save(self, networks: dict[str, Network], **facts: Any) -> None:
         if self._folder is None:
             return
         for name, network in networks.items():
@@ -88,12 +88,12 @@ class Journal:
             if old.name not in self._state["files"].values():
                 old.unlink()
 
-    def keep_tensors(self, name: str, tensors: dict[str, Tensor], **facts: Any) -> None:
+    def save_tensors(self, name: str, tensors: dict[str, Tensor], **facts: Any) -> None:
         """For a model that doesn't descend from the original."""
         self._write(name, tensors, {})
-        self.keep({}, **facts)
+        self.save({}, **facts)
 
-    def recall_tensors(self, name: str) -> dict[str, Tensor] | None:
+    def load_tensors(self, name: str) -> dict[str, Tensor] | None:
         stored = self._read(name)
         return stored[0] if stored else None
 
@@ -115,15 +115,15 @@ class Journal:
     def is_due(self) -> bool:
         return time.monotonic() - self._saved >= SECONDS_BETWEEN
 
-    def keeping(self, stage: str, networks: dict[str, Network], steps: Steps, progress: Progress) -> Progress:
+    def saving(self, stage: str, networks: dict[str, Network], steps: Steps, progress: Progress) -> Progress:
         """A `progress` that also keeps these networks now and then, and the share of the steps that is done."""
 
-        def keep_and_say(line: str) -> None:
+        def save_and_say(line: str) -> None:
             if self.is_due:
-                self.keep(networks, **{stage: steps.done})
+                self.save(networks, **{stage: steps.done})
             progress(line)
 
-        return keep_and_say
+        return save_and_say
 
     def discard(self) -> None:
         """Once the result is safe."""

@@ -1,7 +1,7 @@
 """Data-parallel distilling under `torchrun` or `accelerate launch`.
 
 Cuts follow the clock and measured times, on which processes would disagree. So the first runs the whole job. The
-others only hold a copy of the student, draw lessons of their own, and add their gradients to each of its steps.
+others only hold a copy of the student, draw batches of their own, and add their gradients to each of its steps.
 """
 
 import os
@@ -20,11 +20,11 @@ from torch import Tensor, distributed, nn
 from paring.train.devices import mixed_precision
 
 if TYPE_CHECKING:
-    from paring.train.loader import Lessons
+    from paring.train.loader import TeacherLoader
 
 _PATIENCE = timedelta(days=7)  # the others wait while the first exports and checks
 _STEP = "step"
-_shared: list[object] = []  # the lessons that the others have
+_shared: list[object] = []  # the batches that the others have
 
 
 @contextmanager
@@ -48,19 +48,19 @@ def joined(device: torch.device) -> Iterator[None]:
         distributed.destroy_process_group()
 
 
-class Team:
+class Workers:
     """The other processes, as helpers in training one student."""
 
-    def __init__(self, student: nn.Module, lessons: "Lessons") -> None:
-        if _shared[0] is not lessons:
-            _shared[0] = lessons
-            _message(lessons.for_another_process())
+    def __init__(self, student: nn.Module, loader: "TeacherLoader") -> None:
+        if _shared[0] is not loader:
+            _shared[0] = loader
+            _message(loader.for_another_process())
         _message(student)
         self._parameters = _trained(student)
 
     @classmethod
-    def of(cls, student: nn.Module, lessons: "Lessons") -> "Team | None":
-        return cls(student, lessons) if _shared and not lessons.teacher.mix.online else None
+    def of(cls, student: nn.Module, loader: "TeacherLoader") -> "Workers | None":
+        return cls(student, loader) if _shared and not loader.teacher.mix.online else None
 
     def begin_step(self) -> None:
         _message(_STEP)
@@ -78,13 +78,13 @@ def _serve(device: torch.device) -> None:
                 student = message.to(device)
                 parameters = _trained(student)
             elif message != _STEP:
-                lessons = stack.enter_context(closing(message(distributed.get_rank(), device)))
+                loader = stack.enter_context(closing(message(distributed.get_rank(), device)))
             else:
                 _share_weights(parameters)
                 student.zero_grad()
-                lesson = next(lessons)
+                batch = next(loader)
                 with mixed_precision(device):
-                    loss = lessons.teacher.loss(student, lesson)
+                    loss = loader.teacher.loss(student, batch)
                 loss.backward()
                 _average_gradients(parameters)
 

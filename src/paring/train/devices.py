@@ -42,7 +42,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 @cache
 def _bfloat16_is_faster() -> bool:
-    """By timing a product. A chip may have the instructions, and torch still be kept from using them."""
+    """By timing a layer. A chip may have the instructions, and torch still be kept from using them."""
 
     def seconds(dtype: torch.dtype) -> float:
         matrix = torch.ones(_TIMED_WIDTH, _TIMED_WIDTH, dtype=dtype)
@@ -53,7 +53,7 @@ def _bfloat16_is_faster() -> bool:
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:
-    """Matrix products in bfloat16 where that is faster."""
+    """Linear layers in bfloat16 where that is faster."""
     return torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
 
 

@@ -23,7 +23,7 @@ _LEAST_TYPICAL_VALUE = 0.01
 def fine_tune(
     original: Network,
     label_loss: Loss,
-    lessons: Iterator[Labelled],
+    batches: Iterator[Labelled],
     held_out: list[Labelled],
     steps: Steps,
     progress: Progress,
@@ -33,8 +33,8 @@ def fine_tune(
     for path in network.ties().values():  # the table isn't trained, and the two must stay equal
         network.get_submodule(path).requires_grad_(False)
 
-    def loss(lesson: Labelled) -> Tensor:
-        return label_loss(network(**lesson[0]).float(), lesson[1])
+    def loss(batch: Labelled) -> Tensor:
+        return label_loss(network(**batch[0]).float(), batch[1])
 
     @torch.no_grad()
     def error() -> float:
@@ -46,7 +46,7 @@ def fine_tune(
     }
     gained = retrain(
         network,
-        lessons,
+        batches,
         loss,
         error=error,
         rates={parameter: _RATE * value for parameter, value in typical.items()},

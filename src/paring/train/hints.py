@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from paring.ir.capture.program import Batch
-from paring.ir.layers import Convolution, Readout, Sum
+from paring.ir.layers import Add, Convolution, Readout
 from paring.ir.network import Network
 from paring.ir.stack import Flow, Sublayer
 from paring.train.devices import mixed_precision
@@ -60,7 +60,7 @@ class _Match:
     student: str
     teacher: str
     sizes: tuple[int, ...] = ()  # of the maps; none where hidden states are compared
-    spread: float = 1.0  # the error of a blind guess
+    deviation: float = 1.0  # the error of a blind guess
 
 
 class Hints:
@@ -92,7 +92,7 @@ class Hints:
         return list(dict.fromkeys(match.student for match in self._matches))
 
     def wanted(self, states: Mapping[str, State]) -> dict[str, Tensor]:
-        """What a lesson keeps of the teacher's states."""
+        """What a batch keeps of the teacher's states."""
         return {
             it.teacher: attention_map(states[it.teacher], it.sizes)
             if it.sizes
@@ -103,13 +103,13 @@ class Hints:
     def loss(self, student: Network, states: Mapping[str, State], wanted: Mapping[str, Tensor]) -> Tensor | float:
         total: Tensor | float = 0.0
         for match in self._matches:
-            state, hint, layer = states[match.student], wanted[match.teacher], student.get_submodule(match.student)
+            state, hint, sublayer = states[match.student], wanted[match.teacher], student.get_submodule(match.student)
             if match.sizes:
                 error = (attention_map(state, match.sizes) - hint).square().sum(1).mean()
-                total = total + _MAP_WEIGHT / match.spread * error
-            elif isinstance(layer, Sublayer) and layer.readout and isinstance(state, Flow):
+                total = total + _MAP_WEIGHT / match.deviation * error
+            elif isinstance(sublayer, Sublayer) and sublayer.readout and isinstance(state, Flow):
                 values, hint = _alike(state, hint)
-                total = total + _STATE_WEIGHT * (layer.readout(values).float() - hint).square().mean()
+                total = total + _STATE_WEIGHT * (sublayer.readout(values).float() - hint).square().mean()
         return total / max(1, len(self._matches))
 
     def _match_states(
@@ -121,10 +121,10 @@ class Hints:
             for wanted, given in zip(theirs, ours, strict=True)
         ]
         values, hints = (torch.cat(side).float() for side in zip(*pairs, strict=True))
-        layer = student.get_submodule(match.student)
-        assert isinstance(layer, Sublayer)
+        sublayer = student.get_submodule(match.student)
+        assert isinstance(sublayer, Sublayer)
         same = values.shape[1] == readout.weight.shape[1] and float((readout(values) - hints).square().mean()) < 0.05
-        layer.readout = Readout(readout.weight, readout.bias) if same else _least_squares(values, hints)
+        sublayer.readout = Readout(readout.weight, readout.bias) if same else _least_squares(values, hints)
         self.readouts[match.teacher] = readout
         self._matches.append(match)
 
@@ -145,7 +145,7 @@ class Hints:
 
 def _states(network: Network, sample: list[Batch]) -> list[dict[str, State]]:
     """The outputs of the sublayers, and of the last convolution or sum that gives each size of map."""
-    paths = [path for kind in (Convolution, Sum, Sublayer) for path in network.find(kind)]
+    paths = [path for kind in (Convolution, Add, Sublayer) for path in network.find(kind)]
     found = []
     for batch in sample if paths else ():
         with watch(network, paths) as states, mixed_precision(network.device):
@@ -189,13 +189,13 @@ def _alike(state: State, hint: Tensor) -> tuple[Tensor, Tensor]:
 def _main_directions(states: Tensor) -> Readout:
     """A projection of these states whose outputs are centred, with a mean variance of 1."""
     states = states.float()
-    mean, spread = states.mean(0), states.std(0, correction=0)
+    mean, deviation = states.mean(0), states.std(0, correction=0)
     # Standardised first, or a few huge channels would be all that counts.
-    spread = spread.clamp(min=float(spread.median()) + 1e-6)
-    standard = (states - mean) / spread
+    deviation = deviation.clamp(min=float(deviation.median()) + 1e-6)
+    standard = (states - mean) / deviation
     variances, directions = torch.linalg.eigh((standard.T @ standard).cpu() / len(states))
     directions = directions[:, -_RANK:] / variances[-_RANK:].mean().clamp(min=1e-6).sqrt()
-    weight = directions.T.to(states.device) / spread
+    weight = directions.T.to(states.device) / deviation
     return Readout(weight, -weight @ mean)
 
 

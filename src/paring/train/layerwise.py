@@ -1,4 +1,4 @@
-"""Taking sample batches through a network and its float, dense twin together, a block at a time."""
+"""Taking sample batches through a network and its float, dense original together, a block at a time."""
 
 import time
 from collections import defaultdict
@@ -11,7 +11,7 @@ from torch import Tensor
 from paring.errors import InputError
 from paring.ir.blocks import Block, Stream, stream_values
 from paring.ir.capture.program import Batch
-from paring.ir.layers import Matrix, Product, Window
+from paring.ir.layers import Layer, Matrix, Window
 from paring.ir.network import Network
 from paring.ir.recording import outputs_of
 from paring.ir.stack import Packing
@@ -24,54 +24,56 @@ class Sample:
     """A batch, and what enters the next block of each network."""
 
     batch: Batch
-    twin_stream: Stream = None
+    float_stream: Stream = None
     stream: Stream = None
 
 
 @dataclass(frozen=True)
 class Comparison:
     output: Tensor
-    twin_output: Tensor
-    errors: dict[str, Tensor]  # of each product against its twin
+    float_output: Tensor
+    errors: dict[str, Tensor]  # of each layer against its float model
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A changed network, and the twin that it came from."""
+    """A changed network, and the float model that it came from."""
 
     network: Network
-    twin: Network
+    float_model: Network
 
     @torch.no_grad()
     def advance(self, block: Block, samples: Iterable[Sample]) -> None:
         for sample in samples:
-            sample.twin_stream = block(self.twin, sample.batch, sample.twin_stream)
-            if not stream_values(sample.twin_stream).sum(dtype=torch.float32).isfinite():
-                name = list(block.products.values())[-1]
+            sample.float_stream = block(self.float_model, sample.batch, sample.float_stream)
+            if not stream_values(sample.float_stream).sum(dtype=torch.float32).isfinite():
+                name = list(block.layers.values())[-1]
                 raise InputError(
                     f"The original model gives NaN or infinity after {name} on the data. Repair it or them."
                 )
             sample.stream = block(self.network, sample.batch, sample.stream)
 
     def compare(self, block: Block, sample: Sample) -> Comparison:
-        with torch.no_grad(), outputs_of(self.twin, block.products) as wanted:
-            twin_output = stream_values(block(self.twin, sample.batch, sample.twin_stream))
-        with outputs_of(self.network, block.products) as given:
+        with torch.no_grad(), outputs_of(self.float_model, block.layers) as wanted:
+            float_output = stream_values(block(self.float_model, sample.batch, sample.float_stream))
+        with outputs_of(self.network, block.layers) as given:
             output = stream_values(block(self.network, sample.batch, sample.stream))
         errors = {}
         for path, outputs in given.items():
-            product = self.twin.get_submodule(path)
-            assert isinstance(product, Product)
+            layer = self.float_model.get_submodule(path)
+            assert isinstance(layer, Layer)
             each = [
-                relative_error(without_padding(actual, sample.batch), without_padding(twin, sample.batch), product.form)
-                for actual, twin in zip(outputs, wanted[path], strict=True)
+                relative_error(
+                    without_padding(actual, sample.batch), without_padding(float_model, sample.batch), layer.form
+                )
+                for actual, float_model in zip(outputs, wanted[path], strict=True)
             ]
             errors[path] = torch.stack(each).mean()
-        return Comparison(output, twin_output, errors)
+        return Comparison(output, float_output, errors)
 
     @torch.no_grad()
     def errors(self, blocks: list[Block], batches: list[Batch]) -> dict[str, float]:
-        """Each product's error, with all that the products before it have added."""
+        """Each layer's error, with all that the layers before it have added."""
         errors: dict[str, float] = defaultdict(float)
         for sample in map(Sample, batches):
             for block in blocks:
@@ -120,13 +122,13 @@ class Costs:
 
     @classmethod
     @torch.no_grad()
-    def measure(cls, twin: Network, blocks: list[Block], batch: Batch) -> "Costs":
+    def measure(cls, float_model: Network, blocks: list[Block], batch: Batch) -> "Costs":
         seconds, largest, stream = [], 0, None
-        with mixed_precision(twin.device):
+        with mixed_precision(float_model.device):
             for block in blocks:
-                block(twin, batch, stream)  # kernels are compiled on first use
+                block(float_model, batch, stream)  # kernels are compiled on first use
                 start = time.monotonic()
-                stream = block(twin, batch, stream)
+                stream = block(float_model, batch, stream)
                 stream_values(stream).flatten()[:1].cpu()  # a GPU would still be at work
                 seconds.append(time.monotonic() - start + 1e-6)
                 largest = max(largest, 0 if block.last else stream_values(stream).nbytes)

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from paring.ir.layers import Convolution, Product
+from paring.ir.layers import Convolution, Layer
 from paring.ir.network import Network
 from paring.train.teacher import Teacher
 
 PRETRAINED_RATE, FRESH_RATE = 8e-5, 2e-3
-# Outside transformers, weights have no usual scale, least of all with batch norms folded in. So each product's
+# Outside transformers, weights have no usual scale, least of all with batch norms folded in. So each layer's
 # rate follows its own weights: a step is this share of their typical size.
 _RELATIVE_STEP, _FRESH_RELATIVE_STEP, _FRESH_STEM_STEP = 0.009, 0.075, 0.03  # a stem is in front of a transformer
 _BIAS_RATE = 8e-4
@@ -32,16 +32,16 @@ def rates_of(network: Network, rate: float) -> dict[str, float]:
     is_transformer, is_fresh = bool(network.caches) or any(network.sublayers()), rate > PRETRAINED_RATE
     step = _FRESH_STEM_STEP if is_transformer else _FRESH_RELATIVE_STEP if is_fresh else _RELATIVE_STEP
     rates = {name: rate for name, _ in network.named_parameters()}
-    for path, product in network.find(Product).items():
-        if not is_transformer or (is_fresh and isinstance(product, Convolution)):
-            weights = product.weight.detach()
+    for path, layer in network.find(Layer).items():
+        if not is_transformer or (is_fresh and isinstance(layer, Convolution)):
+            weights = layer.weight.detach()
             typical = float(weights.norm()) / max(1, int(weights.count_nonzero())) ** 0.5
             rates[f"{path}.weight"] = typical * step
             rates[f"{path}.bias"] = max(rate, _BIAS_RATE)
     return rates
 
 
-def thawed(network: Network) -> Network:
+def unfrozen(network: Network) -> Network:
     """A copy to train. Tables aren't trained, so nor is what must stay in step with them."""
     student = network.copy().requires_grad_()
     for path in student.ties().values():
@@ -59,8 +59,8 @@ def rate_for(student: Network) -> float:
     singular value is about 1 + sqrt(rows / columns).
     """
     strengths = []
-    for product in student.find(Product).values():
-        matrix = nn.functional.normalize(product.weight.flatten(1)[:_SAMPLED_ROWS])
+    for layer in student.find(Layer).values():
+        matrix = nn.functional.normalize(layer.weight.flatten(1)[:_SAMPLED_ROWS])
         if min(matrix.shape) >= _FEWEST_ROWS and matrix.any():
             strengths.append(float(torch.linalg.matrix_norm(matrix, 2)) / (1 + (len(matrix) / matrix.shape[1]) ** 0.5))
     return PRETRAINED_RATE if strengths and np.median(strengths) > _STRENGTH_OF_TRAINING else FRESH_RATE

@@ -1,4 +1,4 @@
-"""An endless stream of lessons: the user's rows, augmented rows, and both again from the cache."""
+"""An endless stream of batches: the user's rows, augmented rows, and both again from the cache."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,7 +16,7 @@ from paring.serve.encoders import Encoder
 from paring.serve.encoding import ArrayEncoder, TextEncoder
 from paring.serve.images import PIXELS, ImageEncoder
 from paring.train.augment import TokenSwapper, blend, jitter, remix
-from paring.train.cache import Lesson, LessonCache
+from paring.train.cache import TeacherBatch, TeacherCache
 from paring.train.devices import to_batch
 from paring.train.loop import Progress
 from paring.train.schedule import Steps
@@ -24,12 +24,12 @@ from paring.train.teacher import Teacher
 
 BATCH_TOKENS = 1024
 _ROWS_AT_ONCE = 1024
-# A new lesson costs more than a step of a small student, so this share of steps repeats an old one.
+# A new batch costs more than a step of a small student, so this share of steps repeats an old one.
 _REPEATED_SHARE = 0.5
 _AUGMENTED_SHARE = 0.6
 _MOST_CACHED_BYTES = 20_000_000  # a language model's logits are quicker to compute again
 
-Labeller = Callable[[Batch, NDArray[np.intp]], Batch]  # from a batch and its rows' numbers to a lesson's labels
+Labeller = Callable[[Batch, NDArray[np.intp]], Batch]  # from a batch and its rows' numbers to a batch's labels
 
 
 def numbered_batches(
@@ -80,10 +80,10 @@ def _augmented_batches(
         yield from batches
 
 
-class Lessons(Iterator[Lesson]):
+class TeacherLoader(Iterator[TeacherBatch]):
     """With `rows_first`, nothing is augmented or repeated until every row has been seen.
 
-    `answer` stands in for the teacher's own `lesson`, with the same answers in less time.
+    `answer` stands in for the teacher's own `label`, with the same answers in less time.
     """
 
     def __init__(
@@ -95,19 +95,19 @@ class Lessons(Iterator[Lesson]):
         *,
         labeller: Labeller | None = None,
         rows_first: bool = False,
-        answer: Callable[[Batch], Lesson] | None = None,
+        answer: Callable[[Batch], TeacherBatch] | None = None,
     ) -> None:
         self.teacher = teacher
-        self.cache = LessonCache()
+        self.cache = TeacherCache()
         self.count = 0
         self._rows, self._encoder, self._labeller = rows, encoder, labeller
         self._generator = np.random.default_rng(seed)
         self._first = self._real() if rows_first else iter(())
         self._new = self._mixed(rows_first)
-        self._answer = answer or teacher.lesson
+        self._answer = answer or teacher.label
         self._unused = 0  # the last so many in the cache were labelled ahead
 
-    def __next__(self) -> Lesson:
+    def __next__(self) -> TeacherBatch:
         self.count += 1
         if unused := min(self._unused, len(self.cache)):
             self._unused = unused - 1
@@ -118,27 +118,27 @@ class Lessons(Iterator[Lesson]):
         return self._labelled(*new or next(self._new))
 
     def label_ahead(self, steps: Steps, progress: Progress) -> None:
-        """Fill the cache, a batch for each step. These lessons are the next to be given."""
+        """Fill the cache, a batch for each step. These batches are the next to be given."""
         while steps.remain():
             self._labelled(*next(self._new))
             steps.taken += 1
             progress(f"Labelling rows with the original: batch {steps.taken}")
         self._unused = steps.taken
 
-    def for_another_process(self) -> Callable[[int, torch.device], "Lessons"]:
-        """From that process's number and device to lessons of its own."""
+    def for_another_process(self) -> Callable[[int, torch.device], "TeacherLoader"]:
+        """From that process's number and device to batches of its own."""
         teacher, rows, encoder, labeller = self.teacher, self._rows, self._encoder, self._labeller
         seed = int(self._generator.integers(2**31))
-        return lambda rank, device: Lessons(teacher.to(device), rows, encoder, seed + rank, labeller=labeller)
+        return lambda rank, device: TeacherLoader(teacher.to(device), rows, encoder, seed + rank, labeller=labeller)
 
     def close(self) -> None:
         self.cache.close()
 
-    def _labelled(self, batch: Batch, labels: Batch) -> Lesson:
-        lesson = replace(self._answer(batch), labels=labels)
-        if 0 < lesson.outputs.nbytes <= _MOST_CACHED_BYTES:
-            self.cache.add(lesson)
-        return lesson
+    def _labelled(self, batch: Batch, labels: Batch) -> TeacherBatch:
+        teacher_batch = replace(self._answer(batch), labels=labels)
+        if 0 < teacher_batch.outputs.nbytes <= _MOST_CACHED_BYTES:
+            self.cache.add(teacher_batch)
+        return teacher_batch
 
     def _real(self) -> Iterator[tuple[Batch, Batch]]:
         for batch, numbers in numbered_batches(self._rows, self._encoder, self._generator, self.teacher.device):
@@ -153,11 +153,11 @@ class Lessons(Iterator[Lesson]):
         elif isinstance(encoder, ArrayEncoder) and all(it.highest is None for it in encoder.inputs.values()):
             augmented = (blend(batch, generator) for _ in count() for batch, _ in self._real())
         passes = count() if self._labeller or augmented is None else range(not seen)
-        real = (lesson for _ in passes for lesson in self._real())
+        real = (teacher_batch for _ in passes for teacher_batch in self._real())
         while augmented is not None:
             yield (generator.random() >= _AUGMENTED_SHARE and next(real, None)) or (next(augmented), {})
         yield from real
 
-    def _repeat(self) -> Lesson:
-        # Later lessons have had fewer chances to be repeated, so they get more now.
+    def _repeat(self) -> TeacherBatch:
+        # Later batches have had fewer chances to be repeated, so they get more now.
         return self.cache.get(int(len(self.cache) * self._generator.random() ** 0.5), self.teacher.device)

@@ -6,14 +6,14 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from paring.train.data_parallel import Team
+from paring.train.data_parallel import Workers
 from paring.train.devices import mixed_precision
 from paring.train.schedule import Steps
 
 Progress = Callable[[str], None]
 AfterStep = Callable[[Mapping[Tensor, Mapping[str, Tensor]]], None]  # it gets Adam's state for each parameter
 _Model = TypeVar("_Model", bound=nn.Module)
-_Lesson = TypeVar("_Lesson")
+_Batch = TypeVar("_Batch")
 
 _WARM_UP_STEPS = 10
 _AVERAGE_EVERY = 4
@@ -21,8 +21,8 @@ _AVERAGE_EVERY = 4
 
 def train(
     network: _Model,
-    lessons: Iterator[_Lesson],
-    loss: Callable[[_Model, _Lesson], Tensor],
+    batches: Iterator[_Batch],
+    loss: Callable[[_Model, _Batch], Tensor],
     *,
     rate: Callable[[float], float],
     steps: Steps,
@@ -30,9 +30,9 @@ def train(
     faster: Callable[[str], float] = lambda name: 1.0,
     epsilon: float = 1e-8,
     after_step: AfterStep | None = None,
-    team: Team | None = None,
+    workers: Workers | None = None,
 ) -> dict[Tensor, Tensor]:
-    """Train in place with Adam until the steps or the lessons end, and return each trained parameter's momentum.
+    """Train in place with Adam until the steps or the batches end, and return each trained parameter's momentum.
 
     The weights that remain are the mean over the second half of the steps, which takes out the noise of the last
     ones. `rate` gets the share of the steps that is done, and `faster` multiplies it for a parameter by its name.
@@ -47,14 +47,14 @@ def train(
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=epsilon, fused=True)
     means = [parameter.detach().clone() for parameter in parameters]
     averaged = 0
-    while steps.remain() and (lesson := next(lessons, None)) is not None:
-        if team:
-            team.begin_step()
+    while steps.remain() and (batch := next(batches, None)) is not None:
+        if workers:
+            workers.begin_step()
         with torch.enable_grad(), mixed_precision(device):
-            value = loss(network, lesson)
+            value = loss(network, batch)
         value.backward()
-        if team:
-            team.end_step()
+        if workers:
+            workers.end_step()
         warmed_up = min(1.0, (steps.taken + 1) / _WARM_UP_STEPS)
         for group in optimizer.param_groups:
             group["lr"] = rate(steps.done) * group["factor"] * warmed_up

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paring.train.loop import Progress, train
 from paring.train.schedule import Steps
 
-_Lesson = TypeVar("_Lesson")
+_Batch = TypeVar("_Batch")
 
 _CHECKS = 4
 _FEWEST_STEPS_BETWEEN_CHECKS = 20
@@ -18,8 +18,8 @@ _FEWEST_STEPS_BETWEEN_CHECKS = 20
 
 def retrain(
     parts: nn.Module,
-    lessons: Iterator[_Lesson],
-    loss: Callable[[_Lesson], Tensor],
+    batches: Iterator[_Batch],
+    loss: Callable[[_Batch], Tensor],
     *,
     error: Callable[[], float],
     rates: dict[Tensor, float],
@@ -43,20 +43,20 @@ def retrain(
             lowest = found
             torch._foreach_copy_(best, [parameter.detach() for parameter in parameters.values()])
 
-    def checked_lessons() -> Iterator[_Lesson]:
+    def checked_batches() -> Iterator[_Batch]:
         last_share, last_step = steps.done, 0
-        for lesson in lessons:
+        for batch in batches:
             if steps.done - last_share >= 1 / _CHECKS and steps.taken - last_step >= _FEWEST_STEPS_BETWEEN_CHECKS:
                 check()
                 last_share, last_step = steps.done, steps.taken
             if lowest <= threshold:
                 return
-            yield lesson
+            yield batch
 
     train(
         parts,
-        checked_lessons(),
-        lambda _, lesson: loss(lesson) / max(first, 1e-12),
+        checked_batches(),
+        lambda _, batch: loss(batch) / max(first, 1e-12),
         rate=lambda done: 1 - done,
         steps=steps,
         progress=progress,

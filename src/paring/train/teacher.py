@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from paring.ir.capture.program import Batch
-from paring.ir.layers import Product, Readout
+from paring.ir.layers import Layer, Readout
 from paring.ir.network import Network
 from paring.tasks.task import Task
-from paring.train.cache import Lesson
+from paring.train.cache import TeacherBatch
 from paring.train.devices import has_fast_bfloat16, mixed_precision
 from paring.train.hints import Hints, watch
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-_ANSWERS_FOR_THE_SPREAD = 256  # of a batch
+_ANSWERS_FOR_THE_BLIND_LOSS = 256  # of a batch
 
 
 @dataclass(frozen=True)
@@ -31,30 +31,30 @@ class Mix:
 
 
 class Teacher:
-    """Gives lessons, and marks a student's answers to them. `sample` fixes the scale of each loss term."""
+    """Gives batches, and marks a student's answers to them. `sample` fixes the scale of each loss term."""
 
     def __init__(self, original: Network, task: Task, sample: list[Batch], mix: Mix | None = None) -> None:
         self.mix = mix = mix or Mix()
         self.network = original.copy().requires_grad_(mix.online)
         self.device = original.device
         if has_fast_bfloat16(self.device) and not mix.online:
-            for product in self.network.find(Product).values():
-                product.bfloat16()
+            for layer in self.network.find(Layer).values():
+                layer.bfloat16()
         self._task, self._sample = task, sample
         self._divergence, self._label_loss = mix.divergence or task.divergence, mix.label_loss or task.label_loss
         self._hints: Hints | None = None
 
     @cached_property
-    def _spread(self) -> float:
+    def _blind_loss(self) -> float:
         """The divergence of a blind guess."""
         with torch.no_grad():
             answers = [
-                self.counted(self._answer(batch).outputs, batch)[:_ANSWERS_FOR_THE_SPREAD].clone()
+                self.counted(self._answer(batch).outputs, batch)[:_ANSWERS_FOR_THE_BLIND_LOSS].clone()
                 for batch in self._sample
             ]
             answers = [torch.cat(answers)] if len({part.shape[1:] for part in answers}) == 1 else answers
-            spreads = [float(self._divergence(part.mean(0).expand_as(part), part)) for part in answers]
-        return abs(sum(spreads)) / len(spreads) + 1e-9
+            losses = [float(self._divergence(part.mean(0).expand_as(part), part)) for part in answers]
+        return abs(sum(losses)) / len(losses) + 1e-9
 
     def to(self, device: torch.device) -> "Teacher":
         self.device = device
@@ -62,8 +62,8 @@ class Teacher:
             module.to(device)
         return self
 
-    def enrol(self, student: Network) -> None:
-        """Choose what this student copies besides the outputs. It must come before the lessons that it trains on."""
+    def attach(self, student: Network) -> None:
+        """Choose what this student copies besides the outputs. It must come before the batches that it trains on."""
         self._hints = Hints(self.network, student, self._sample) if self.mix.beta else None
 
     @property
@@ -74,39 +74,44 @@ class Teacher:
         return self._hints.readouts if self._hints.readouts.keys() == set(self._hints.teacher_paths) else None
 
     @torch.no_grad()
-    def lesson(self, batch: Batch) -> Lesson:
-        """A teacher that is still learning answers only when the lesson is marked."""
-        return Lesson(batch, torch.empty(0), {}) if self.mix.online else self._answer(batch)
+    def label(self, batch: Batch) -> TeacherBatch:
+        """A teacher that is still learning answers only when the batch is marked."""
+        return TeacherBatch(batch, torch.empty(0), {}) if self.mix.online else self._answer(batch)
 
-    def loss(self, student: Network, lesson: Lesson) -> Tensor:
+    def loss(self, student: Network, teacher_batch: TeacherBatch) -> Tensor:
         """The divergence and the hints' error are each 1 for a blind guess."""
         own: Tensor | float = 0.0
         if self.mix.online:
-            with torch.set_grad_enabled(torch.is_grad_enabled() and bool(lesson.labels)):
-                answer = self._answer(lesson.inputs)
-            own = self._task_loss(answer.outputs, lesson) if lesson.labels else 0.0
-            lesson = replace(lesson, outputs=answer.outputs.detach(), hints=answer.hints)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and bool(teacher_batch.labels)):
+                answer = self._answer(teacher_batch.inputs)
+            own = self._task_loss(answer.outputs, teacher_batch) if teacher_batch.labels else 0.0
+            teacher_batch = replace(teacher_batch, outputs=answer.outputs.detach(), hints=answer.hints)
         with watch(student, self._hints.student_paths if self._hints else []) as states:
-            outputs = student(**lesson.inputs).float()
-        loss = self.divergence(outputs, lesson)
-        if lesson.labels and self.mix.alpha:
-            loss = (1 - self.mix.alpha) * loss + self.mix.alpha * self._task_loss(outputs, lesson)
+            outputs = student(**teacher_batch.inputs).float()
+        loss = self.divergence(outputs, teacher_batch)
+        if teacher_batch.labels and self.mix.alpha:
+            loss = (1 - self.mix.alpha) * loss + self.mix.alpha * self._task_loss(outputs, teacher_batch)
         if self._hints:
-            loss = loss + self.mix.beta * self._hints.loss(student, states, lesson.hints)
+            loss = loss + self.mix.beta * self._hints.loss(student, states, teacher_batch.hints)
         return loss + own
 
     def counted(self, outputs: Tensor, batch: Batch) -> Tensor:
         return self._task.counted(outputs, batch)
 
-    def divergence(self, outputs: Tensor, lesson: Lesson) -> Tensor:
-        return self._divergence(*(self.counted(it, lesson.inputs) for it in (outputs, lesson.outputs))) / self._spread
+    def divergence(self, outputs: Tensor, teacher_batch: TeacherBatch) -> Tensor:
+        return (
+            self._divergence(*(self.counted(it, teacher_batch.inputs) for it in (outputs, teacher_batch.outputs)))
+            / self._blind_loss
+        )
 
-    def _task_loss(self, outputs: Tensor, lesson: Lesson) -> Tensor:
-        return self._label_loss(outputs[lesson.labels["rows"]], lesson.labels["values"]) / self._spread
+    def _task_loss(self, outputs: Tensor, teacher_batch: TeacherBatch) -> Tensor:
+        return (
+            self._label_loss(outputs[teacher_batch.labels["rows"]], teacher_batch.labels["values"]) / self._blind_loss
+        )
 
-    def _answer(self, batch: Batch) -> Lesson:
+    def _answer(self, batch: Batch) -> TeacherBatch:
         with watch(self.network, self._hints.teacher_paths if self._hints else []) as states:
             with mixed_precision(self.device):
                 outputs = self.network(**batch).float()
             with torch.no_grad(), mixed_precision(self.device):
-                return Lesson(batch, outputs, self._hints.wanted(states) if self._hints else {})
+                return TeacherBatch(batch, outputs, self._hints.wanted(states) if self._hints else {})

@@ -17,8 +17,8 @@ from paring.tuning.goal import SCORE, Goal
 from paring.tuning.history import Results
 from paring.tuning.identity import check_objective
 from paring.tuning.result import REPORT_FILE, Tuning
-from paring.tuning.rule import Watch
-from paring.tuning.search import Manner, Progress, Search
+from paring.tuning.rule import Monitor
+from paring.tuning.search import Progress, Search, SearchConfig
 from paring.tuning.settings import MAX_TRIALS, MIN_GAIN
 from paring.tuning.store import open_store
 from paring.tuning.trial import Objective
@@ -76,14 +76,14 @@ def tune(
             hire, room = partial(InlineWorker, objective), 1
         else:
             hire, room = local_workers(objective), 1
-        results = Results(goal, Watch(max_trials, min_gain, workers or room))
+        results = Results(goal, Monitor(max_trials, min_gain, workers or room))
         store = stack.enter_context(open_store(folder, storage, study_name, goal, program))
         if not is_command and (folder or storage):
             check_objective(store, objective, goal, hire, None if timeout is None else seconds)
         if place := logs or folder:
             place.mkdir(parents=True, exist_ok=True)
         result = Tuning(store.study, results)
-        search = Search(store, results, hire, Manner(seed, seconds, per_second, logs, ray is not None))
+        search = Search(store, results, hire, SearchConfig(seed, seconds, per_second, logs, ray is not None))
         try:
             search.run(min(workers or room, max_trials), progress or (lambda *_: None))
         except KeyboardInterrupt:

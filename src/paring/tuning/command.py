@@ -18,7 +18,7 @@ import numpy as np
 from paring.errors import InputError
 from paring.tuning.goal import NoScoreError
 from paring.tuning.metric_lines import read_metrics
-from paring.tuning.parent_watch import tethered
+from paring.tuning.parent_watch import watching_parent
 from paring.tuning.space_file import Parameter, suggest
 from paring.tuning.trial import Trial
 
@@ -91,7 +91,7 @@ class Command:
         try:
             with (
                 os.fdopen(writing, "wb") as output,
-                tethered(arguments, stdout=output, stderr=log, cwd=directory) as child,
+                watching_parent(arguments, stdout=output, stderr=log, cwd=directory) as child,
             ):
                 status = child.wait()
         except OSError as error:

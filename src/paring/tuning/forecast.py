@@ -11,7 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from paring.tuning.space import Array, Space
-from paring.tuning.surrogate import Shape, Surrogate, fit_shape, log_expected_improvement, most_telling, one_thread
+from paring.tuning.surrogate import (
+    KernelParameters,
+    Surrogate,
+    fit_shape,
+    log_expected_improvement,
+    most_telling,
+    one_thread,
+)
 
 HORIZON = 30  # the trials that a forecast looks ahead
 FEWEST_SCORES = 10
@@ -36,7 +43,7 @@ class Forecast:
     gain: float
     base_gain: float  # if the search went on gaining as it has on average
     yardstick: float
-    shape: Shape | None
+    shape: KernelParameters | None
 
 
 def forecast(scores: Array, space: Space, points: Array, earlier: Forecast | None) -> Forecast | None:
@@ -63,12 +70,14 @@ def yardstick(scores: Array) -> float:
     finite = scores[np.isfinite(scores)]
     ordered, opening = np.sort(finite), np.sort(finite[:FEWEST_SCORES])
     best = ordered[0]
-    spread = ordered[int(0.95 * len(ordered))] - best or ordered[-1] - best
+    deviation = ordered[int(0.95 * len(ordered))] - best or ordered[-1] - best
     least = _LEAST_YARDSTICK * (opening[len(opening) // 2] - best)
-    return float(max(min(abs(best), _MOST_YARDSTICK * spread), least) or spread or 1.0)
+    return float(max(min(abs(best), _MOST_YARDSTICK * deviation), least) or deviation or 1.0)
 
 
-def signs(scores: Array, space: Space, points: Array, earlier: Shape | None) -> tuple[Array, Shape | None]:
+def signs(
+    scores: Array, space: Space, points: Array, earlier: KernelParameters | None
+) -> tuple[Array, KernelParameters | None]:
     """What the prior reads, as logarithms; and the shape of the surrogate that some of it comes from.
 
     The gaps from the best score to the runners-up show how thin the top is, and those to earlier bests whether
@@ -84,14 +93,16 @@ def signs(scores: Array, space: Space, points: Array, earlier: Shape | None) -> 
     return np.log([*(np.clip(sizes, 0, 2) + _LEAST_GAP), count, count - int(scores.argmin()) + 4]), shape
 
 
-def _hopes(gaps: Array, space: Space, points: Array, earlier: Shape | None) -> tuple[list[float], Shape | None]:
+def _hopes(
+    gaps: Array, space: Space, points: Array, earlier: KernelParameters | None
+) -> tuple[list[float], KernelParameters | None]:
     """By a surrogate: the most and the usual improvement to be expected of one trial, the regret, and the noise."""
     if not space.axes or not gaps.any():
         return [0.0] * 4, earlier
     generator = np.random.default_rng(len(gaps))
     known = most_telling(gaps, _MOST_KNOWN, generator)
-    spread = gaps[known].std() or gaps.std()
-    targets = (gaps[known] - gaps[known].mean()) / spread
+    deviation = gaps[known].std() or gaps.std()
+    targets = (gaps[known] - gaps[known].mean()) / deviation
     features, groups = space.features(points[known])
     candidates = [space.anywhere(_CANDIDATES, generator), space.near(points[known[0]], 0.2, _CANDIDATES, generator)]
     with one_thread():
@@ -99,7 +110,7 @@ def _hopes(gaps: Array, space: Space, points: Array, earlier: Shape | None) -> t
         means, variances = Surrogate(features, groups, targets, shape).predict(space.features(np.vstack(candidates))[0])
     gains = np.exp(log_expected_improvement(targets[0], means, variances + shape.noise))
     regret = targets[0] - (means - 2 * np.sqrt(variances)).min()
-    return [spread * size for size in (gains.max(), gains[_CANDIDATES:].mean(), regret, shape.noise**0.5)], shape
+    return [deviation * size for size in (gains.max(), gains[_CANDIDATES:].mean(), regret, shape.noise**0.5)], shape
 
 
 def expected_gain(features: Array, prior: dict[str, Array]) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from optuna.trial import FrozenTrial, TrialState
 
 from paring.tuning.goal import SCORE, Goal, Metrics
-from paring.tuning.rule import Watch
+from paring.tuning.rule import Monitor
 from paring.tuning.space import Array, Axis, Setting, Space
 
 RECORD = "paring"  # the system attribute with a trial's proposal, owner and outcome, or a study's set-up
@@ -62,11 +62,11 @@ def setting_of(trial: FrozenTrial) -> Setting:
 
 
 class Results:
-    """Finished trials in the order in which they ended, with their places in the space. It keeps a watch told."""
+    """Finished trials in the order in which they ended, with their places in the space. It keeps a monitor told."""
 
-    def __init__(self, goal: Goal, watch: Watch) -> None:
+    def __init__(self, goal: Goal, monitor: Monitor) -> None:
         self.goal = goal
-        self.watch = watch
+        self.monitor = monitor
         self.trials: list[FrozenTrial] = []
         self.standings: list[tuple[int, float]] = []
         self.space = Space()
@@ -76,7 +76,7 @@ class Results:
     @property
     def best(self) -> FrozenTrial | None:
         """None if no trial has a score within the limits."""
-        scores = self.watch.scores
+        scores = self.monitor.scores
         return self.trials[scores.argmin()] if np.isfinite(scores).any() else None
 
     @property
@@ -94,7 +94,7 @@ class Results:
             self.standings.append((kind, loss))
             meets = kind == 0 and self.goal.is_reached({**metrics_of(trial), self.goal.metric: trial.values[0]})
             self._place(trial)
-            self.watch.add(loss if kind == 0 else math.inf, meets, self.space, self.points)
+            self.monitor.add(loss if kind == 0 else math.inf, meets, self.space, self.points)
         return new
 
     def _place(self, trial: FrozenTrial) -> None:

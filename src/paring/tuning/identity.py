@@ -14,7 +14,7 @@ from paring.errors import InputError
 from paring.tuning.goal import SECONDS, Goal
 from paring.tuning.history import metrics_of, record_of
 from paring.tuning.store import Store
-from paring.tuning.trial import Objective, Task
+from paring.tuning.trial import Assignment, Objective
 from paring.tuning.workers import Worker
 
 _DEPTH = 7  # of the references that are followed
@@ -34,7 +34,7 @@ def check_objective(
     finished = [trial for trial in trials if trial.state == TrialState.COMPLETE and record_of(trial)]
     if code != known and finished:
         earlier = min(finished, key=lambda trial: metrics_of(trial).get(SECONDS, 0))
-        task = Task(len(trials), 0, goal, {}, earlier.params, {}, None, expected=earlier.distributions)
+        task = Assignment(len(trials), 0, goal, {}, earlier.params, {}, None, expected=earlier.distributions)
         worker = hire()
         try:
             future = worker.submit("run", task)

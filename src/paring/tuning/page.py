@@ -12,13 +12,13 @@ from paring.tuning.forecast import HORIZON, came_true
 from paring.tuning.goal import SECONDS
 from paring.tuning.history import Results, errors_of, metrics_of, proposal_of
 from paring.tuning.proposal import importances
-from paring.tuning.rule import Watch
+from paring.tuning.rule import Monitor
 
 
 def render_study(results: Results, reason: str, saved: int) -> str:
-    watch, trials = results.watch, results.trials
+    monitor, trials = results.monitor, results.trials
     seconds = [metrics_of(trial)[SECONDS] for trial in trials if SECONDS in metrics_of(trial)]
-    runs = [list(run) for _, run in groupby(watch.decisions, lambda decision: decision.cause)]
+    runs = [list(run) for _, run in groupby(monitor.decisions, lambda decision: decision.cause)]
     return render(
         "study.html",
         goal=results.goal,
@@ -26,13 +26,13 @@ def render_study(results: Results, reason: str, saved: int) -> str:
         metrics=metrics_of(results.best) if results.best else {},
         reason=reason,
         trials=len(trials),
-        budget=watch.max_trials,
+        budget=monitor.max_trials,
         saved=saved,
         saved_seconds=saved * float(np.mean(seconds or [0])),
         progress=picture(lambda axes: _draw_progress(axes, results), "Trials") if results.best else None,
-        forecasts=picture(lambda axes: _draw_forecasts(axes, watch), "Trials") if any(watch.forecasts) else None,
-        evidence=watch.evidence() if trials else None,
-        tested=len(came_true(watch.scores, watch.forecasts)),
+        forecasts=picture(lambda axes: _draw_forecasts(axes, monitor), "Trials") if any(monitor.forecasts) else None,
+        evidence=monitor.evidence() if trials else None,
+        tested=len(came_true(monitor.scores, monitor.forecasts)),
         horizon=HORIZON,
         skipped=sum(proposal_of(trial).get("skipped", 0) for trial in trials),
         proposals=_proposal_lines(results),
@@ -44,7 +44,7 @@ def render_study(results: Results, reason: str, saved: int) -> str:
 
 def _proposal_lines(results: Results) -> list[list[str]]:
     """For chosen batches and for audits: the trials, and the new bests that were foreseen and that came."""
-    scores = results.watch.scores
+    scores = results.monitor.scores
     improved = scores < np.minimum.accumulate(np.append(np.inf, scores))[:-1]
     proposals = [proposal_of(trial) for trial in results.trials]
     lines = []
@@ -56,7 +56,7 @@ def _proposal_lines(results: Results) -> list[list[str]]:
 
 
 def _draw_progress(axes: Axes, results: Results) -> None:
-    scores = results.watch.scores
+    scores = results.monitor.scores
     counts, bests, shown = np.arange(1, len(scores) + 1), np.minimum.accumulate(scores), results.goal.loss
     axes.plot(counts, list(map(shown, scores)), ".", color=INK, alpha=0.6, label="Each trial")
     axes.step(counts, list(map(shown, bests)), color=BLUE, where="post", label="Best so far")
@@ -67,10 +67,10 @@ def _draw_progress(axes: Axes, results: Results) -> None:
     axes.locator_params("x", integer=True)
 
 
-def _draw_forecasts(axes: Axes, watch: Watch) -> None:
-    made = np.array([(at + 1, it.gain) for at, it in enumerate(watch.forecasts) if it])
-    actual = np.array([(at, gain) for at, _, gain in came_true(watch.scores, watch.forecasts)]).reshape(-1, 2)
-    needed = 100 * watch.min_gain * HORIZON / watch.max_trials
+def _draw_forecasts(axes: Axes, monitor: Monitor) -> None:
+    made = np.array([(at + 1, it.gain) for at, it in enumerate(monitor.forecasts) if it])
+    actual = np.array([(at, gain) for at, _, gain in came_true(monitor.scores, monitor.forecasts)]).reshape(-1, 2)
+    needed = 100 * monitor.min_gain * HORIZON / monitor.max_trials
     axes.plot(made[:, 0], 100 * made[:, 1], color=BLUE, label="Forecast")
     axes.plot(actual[:, 0], 100 * actual[:, 1], ".", color=GREEN, label="What came")
     axes.axhline(needed, color=INK, linestyle=":", label="Needed to go on")

@@ -13,7 +13,7 @@ _GUARD = 'exec 3<&0; (read _ <&3; kill -9 "-$0") &'
 
 
 @contextmanager
-def tethered(arguments: list[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+def watching_parent(arguments: list[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
     """A process that is killed, with all that it has started, when this block or this process ends."""
     nowhere = subprocess.DEVNULL
     with (

@@ -7,7 +7,7 @@ import numpy as np
 
 from paring.tuning.space import Array, Setting, Space, keys
 from paring.tuning.surrogate import (
-    Shape,
+    KernelParameters,
     Surrogate,
     chance_below,
     fit_shape,
@@ -37,7 +37,7 @@ class Question:
     ranks: Array  # (finished trials,) lower is better; ties share one
     seconds: Array | None  # (finished trials,) if gains count for each second that they take
     pending: Array  # (running trials, parameters)
-    shape: Shape | None
+    shape: KernelParameters | None
     seed: tuple[int, int]  # the study's, and the trial's number
 
 
@@ -51,7 +51,7 @@ class Proposal:
     is_audit: bool = False  # it comes from a batch that would have been skipped
 
 
-def propose(question: Question) -> tuple[Proposal | None, Shape | None]:
+def propose(question: Question) -> tuple[Proposal | None, KernelParameters | None]:
     """The next trial, or None if every setting has been tried; and the surrogate's shape for the next call."""
     with one_thread():
         search = _Search(question)
@@ -67,10 +67,10 @@ def importances(space: Space, points: Array, ranks: Array) -> dict[str, float]:
     generator = np.random.default_rng(0)
     first, second = generator.random((2, _IMPORTANCE_DRAW, len(space.axes)))
     with one_thread():
-        outlook = _Outlook(Question(space, points, ranks, None, points[:0], None, (0, 0)), generator)
-        before = outlook.means(space.settle(first))
+        estimate = _Estimate(Question(space, points, ranks, None, points[:0], None, (0, 0)), generator)
+        before = estimate.means(space.settle(first))
         mixed = (space.settle(np.where(alone, second, first)) for alone in np.eye(len(space.axes), dtype=bool))
-        moves = np.array([np.square(outlook.means(it) - before).mean() for it in mixed])
+        moves = np.array([np.square(estimate.means(it) - before).mean() for it in mixed])
     shares = zip(space.axes, (moves / max(moves.sum(), 1e-300)).tolist(), strict=True)
     return dict(sorted(shares, key=lambda share: -share[1]))
 
@@ -92,24 +92,24 @@ class _Search:
         new, old = (self._space.features(it)[0] for it in (points, self._tried))
         return Proposal(self._space.setting(points[squared_distances(new, old).min(1).argmax()]))
 
-    def by_surrogate(self) -> tuple[Proposal | None, Shape]:
-        outlook = _Outlook(self._question, self._generator)
+    def by_surrogate(self) -> tuple[Proposal | None, KernelParameters]:
+        estimate = _Estimate(self._question, self._generator)
         leaders = self._question.points[np.argsort(self._question.ranks, kind="stable")[:_LEADERS]]
         batches = [self._anywhere(_BATCH_SIZE) for _ in range(_WIDE_BATCHES)]
         batches += [self._near(leader[None], 0.2) for leader in leaders]
         batches = [batch for batch in batches if len(batch)]
         if not batches:
-            return self.farthest(), outlook.shape
-        firsts = np.array([batch[outlook.merits(batch).argmax()] for batch in batches])
-        order = np.argsort(-outlook.merits(firsts), kind="stable")
+            return self.farthest(), estimate.shape
+        firsts = np.array([batch[estimate.merits(batch).argmax()] for batch in batches])
+        order = np.argsort(-estimate.merits(firsts), kind="stable")
         is_audit = len(order) > 1 and self._question.seed[1] % _AUDIT_EVERY == 0
         chosen = self._generator.choice(order[1:]) if is_audit else order[0]
         best = firsts[[chosen]]
         for reach in () if is_audit else (0.1, 0.03):
             nearby = np.vstack([best, self._near(best, reach)])
-            best = nearby[[outlook.merits(nearby).argmax()]]
-        chance = float(outlook.chances(best)[0])
-        return Proposal(self._space.setting(best[0]), chance, len(batches) - 1, is_audit), outlook.shape
+            best = nearby[[estimate.merits(nearby).argmax()]]
+        chance = float(estimate.probabilities(best)[0])
+        return Proposal(self._space.setting(best[0]), chance, len(batches) - 1, is_audit), estimate.shape
 
     def _anywhere(self, count: int) -> Array:
         return self._untried(self._space.anywhere(count, self._generator))
@@ -121,7 +121,7 @@ class _Search:
         return points[[key not in self._taken for key in keys(points)]]
 
 
-class _Outlook:
+class _Estimate:
     """The surrogate's view of new settings."""
 
     def __init__(self, question: Question, generator: np.random.Generator) -> None:
@@ -156,7 +156,7 @@ class _Outlook:
     def means(self, points: Array) -> Array:
         return self._surrogate.predict(self._space.features(points)[0])[0][:, 0]
 
-    def chances(self, points: Array) -> Array:
+    def probabilities(self, points: Array) -> Array:
         means, variances = self._surrogate.predict(self._space.features(points)[0])
         return chance_below(self._record, means[:, 0], variances + self.shape.noise)
 

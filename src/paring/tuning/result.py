@@ -50,16 +50,16 @@ class Tuning:
 
     @property
     def decisions(self) -> list[Decision]:
-        return self.results.watch.decisions
+        return self.results.monitor.decisions
 
     @property
     def reason(self) -> str:
         """Why it stopped."""
-        return self.decisions[-1].reason if self.results.watch.says_stop else "It was interrupted."
+        return self.decisions[-1].reason if self.results.monitor.says_stop else "It was interrupted."
 
     @property
     def trials_saved(self) -> int:
-        return max(0, self.results.watch.max_trials - len(self.results.trials))
+        return max(0, self.results.monitor.max_trials - len(self.results.trials))
 
     def to_dict(self) -> dict[str, Any]:
         return {

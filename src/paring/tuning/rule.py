@@ -55,17 +55,17 @@ def decide(evidence: Evidence, min_gain: float) -> Decision:
     if evidence.improved:
         return because("improved", "The last batch improved the best score.")
     if evidence.accuracy >= LEAST_ACCURACY:
-        outlook = f"At the forecast rate, a whole budget of further trials would gain {evidence.gain:.1%}"
+        estimate = f"At the forecast rate, a whole budget of further trials would gain {evidence.gain:.1%}"
         if evidence.gain >= min_gain:
-            return because("gain ahead", f"{outlook}.")
-        return because("no gain ahead", f"{outlook}, which is less than the {min_gain:.1%} that it must.")
+            return because("gain ahead", f"{estimate}.")
+        return because("no gain ahead", f"{estimate}, which is less than the {min_gain:.1%} that it must.")
     record = f"{evidence.search_accuracy:.0%} of recent trials beat earlier ones"
     if evidence.search_accuracy >= LEAST_SEARCH_ACCURACY:
         return because("searching", f"The forecasts have been unreliable, and {record}.")
     return because("stalled", f"The forecasts have been unreliable, and only {record}.")
 
 
-class Watch:
+class Monitor:
     """Follows a study's scores, in the order in which trials end. With a `min_gain` of 0, forecasts stop nothing."""
 
     def __init__(self, max_trials: int, min_gain: float, batch_size: int) -> None:

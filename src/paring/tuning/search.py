@@ -18,8 +18,8 @@ from paring.tuning.history import Results, metrics_of, outcome_of, planned, reco
 from paring.tuning.proposal import Proposal, Question
 from paring.tuning.space import Array, Draw, keys
 from paring.tuning.store import Store
-from paring.tuning.surrogate import Shape
-from paring.tuning.trial import Outcome, Task
+from paring.tuning.surrogate import KernelParameters
+from paring.tuning.trial import Assignment, Outcome
 from paring.tuning.workers import Worker
 
 Progress = Callable[[int, str], None]
@@ -31,7 +31,7 @@ _FEWEST_CURVES = 5
 
 
 @dataclass(frozen=True)
-class Manner:
+class SearchConfig:
     seed: int
     timeout: float
     per_second: bool
@@ -48,12 +48,12 @@ class _Call:
 
 
 class Search:
-    def __init__(self, store: Store, results: Results, hire: Callable[[], Worker], manner: Manner) -> None:
+    def __init__(self, store: Store, results: Results, hire: Callable[[], Worker], config: SearchConfig) -> None:
         self._store = store
         self._results = results
         self._hire = hire
-        self._manner = manner
-        self._shape: Shape | None = None
+        self._config = config
+        self._shape: KernelParameters | None = None
         self._idle: list[Worker] = []
         self._calls: dict[Future[Any], _Call] = {}
         self._running: list[FrozenTrial] = []
@@ -78,8 +78,8 @@ class Search:
             for worker in [*self._idle, *(call.worker for call in self._calls.values())]:
                 worker.kill()
         self._check_failures(least=1)
-        if not self._results.watch.says_stop:
-            self._results.watch.end_exhausted()
+        if not self._results.monitor.says_stop:
+            self._results.monitor.end_exhausted()
 
     def _read(self) -> None:
         trials = self._store.trials()
@@ -90,8 +90,8 @@ class Search:
                 self._curves[step].append(value)
 
     def _wants_more(self) -> bool:
-        watch, finished = self._results.watch, len(self._results.trials)
-        return not watch.says_stop and finished + len(self._running) < watch.max_trials
+        monitor, finished = self._results.monitor, len(self._results.trials)
+        return not monitor.says_stop and finished + len(self._running) < monitor.max_trials
 
     def _next_waiting(self) -> FrozenTrial | None:
         """An interrupted trial is owed its run whatever has been decided since; an enqueued one isn't."""
@@ -121,11 +121,11 @@ class Search:
         results, points = self._results, self._results.points
         placed = ~np.isnan(points).all(1)
         seconds = None
-        if self._manner.per_second:
+        if self._config.per_second:
             seconds = np.array([metrics_of(trial).get(SECONDS, np.nan) for trial in results.trials])
             seconds = np.nan_to_num(seconds, nan=np.nanmax([0, *seconds]))[placed]
         self._asked_at = len(results.trials)
-        seed = self._manner.seed, self._asked_at + len(self._running)
+        seed = self._config.seed, self._asked_at + len(self._running)
         return Question(
             self._results.space, points[placed], results.ranks()[placed], seconds, self._pending(), self._shape, seed
         )
@@ -137,17 +137,17 @@ class Search:
         space = self._results.space
         if setting := planned(trial):
             return space.settle(np.nan_to_num(space.point(setting), nan=0.5)[None])[0]
-        return space.drawn(Draw(self._manner.seed, trial.number))
+        return space.drawn(Draw(self._config.seed, trial.number))
 
     def _begin(self, worker: Worker, trial: FrozenTrial) -> None:
         medians = {step: float(np.median(it)) for step, it in self._curves.items() if len(it) >= _FEWEST_CURVES}
-        log = None if self._manner.remote else self._log(trial)
+        log = None if self._config.remote else self._log(trial)
         fixed = trial.system_attrs.get("fixed_params", {})
-        task = Task(trial.number, self._manner.seed, self._results.goal, planned(trial), fixed, medians, log)
+        task = Assignment(trial.number, self._config.seed, self._results.goal, planned(trial), fixed, medians, log)
         self._call(worker, "run", task, trial)
 
     def _call(self, worker: Worker, method: str, argument: Any, trial: FrozenTrial | None = None) -> None:
-        deadline = time.monotonic() + self._manner.timeout if trial else math.inf
+        deadline = time.monotonic() + self._config.timeout if trial else math.inf
         self._calls[worker.submit(method, argument)] = _Call(worker, method, trial, deadline)
 
     def _collect(self) -> None:
@@ -196,7 +196,7 @@ class Search:
             if self._lost_in_a_row > 2:
                 raise InputError(f"Workers keep dying before their trial starts: {first_line(error or Exception())}")
         elif error is None:
-            self._fail(call.trial, f"It took longer than the time-out of {self._manner.timeout:g} s.")
+            self._fail(call.trial, f"It took longer than the time-out of {self._config.timeout:g} s.")
         elif (attempts := record_of(call.trial).get("attempts", 0) + 1) < _MOST_ATTEMPTS:
             with self._store.lock:
                 self._store.put_back(call.trial, attempts=attempts)
@@ -230,7 +230,7 @@ class Search:
             raise error
 
     def _log(self, trial: FrozenTrial) -> Path | None:
-        return self._manner.logs and self._manner.logs / f"{trial.number}.log"
+        return self._config.logs and self._config.logs / f"{trial.number}.log"
 
     def _see(self, trial: FrozenTrial) -> str:
         return f" See {log}." if (log := self._log(trial)) and log.exists() else ""
@@ -238,5 +238,5 @@ class Search:
     def _status(self) -> str:
         results = self._results
         best = f"Best {results.goal.metric}: {results.best.value:.6g}. " if results.best else ""
-        decisions = results.watch.decisions
+        decisions = results.monitor.decisions
         return f"{len(self._running)} running. {best}{decisions[-1].reason if decisions else ''}"

@@ -9,7 +9,7 @@ from optuna.trial import FrozenTrial
 from paring.errors import InputError
 from paring.tuning.goal import SCORE, Goal
 from paring.tuning.history import Results
-from paring.tuning.rule import Decision, Watch
+from paring.tuning.rule import Decision, Monitor
 from paring.tuning.settings import MAX_TRIALS, MIN_GAIN
 
 
@@ -23,7 +23,7 @@ class Stopper:
     def __init__(
         self, max_trials: int = MAX_TRIALS, *, min_gain: float = MIN_GAIN, target: float | None = None
     ) -> None:
-        self._latest = Watch(max_trials, min_gain, 1)
+        self._latest = Monitor(max_trials, min_gain, 1)
         self._target = target
         self._results: WeakKeyDictionary[Study, Results] = WeakKeyDictionary()
         self._lock = threading.Lock()
@@ -40,11 +40,11 @@ class Stopper:
                 direction = study.direction.name.lower()
                 sign = "<=" if direction == "minimize" else ">="
                 targets = [] if self._target is None else [f"{SCORE}{sign}{self._target}"]
-                watch = Watch(self._latest.max_trials, self._latest.min_gain, 1)
-                self._results[study] = Results(Goal.of(SCORE, direction, (), targets), watch)
+                monitor = Monitor(self._latest.max_trials, self._latest.min_gain, 1)
+                self._results[study] = Results(Goal.of(SCORE, direction, (), targets), monitor)
             results = self._results[study]
             results.update(study.get_trials(deepcopy=False))
-            self._latest = results.watch
-            if results.watch.says_stop:
+            self._latest = results.monitor
+            if results.monitor.says_stop:
                 study.set_user_attr("stopped", self.decisions[-1].reason)
                 study.stop()

@@ -154,7 +154,7 @@ def open_store(
         with FileLock(locks / owner):
             with lock:
                 try:
-                    opened = _journal(folder) if folder and storage is None else optuna.storages.get_storage(storage)
+                    opened = _checkpoint(folder) if folder and storage is None else optuna.storages.get_storage(storage)
                 except Exception as error:
                     place = "The storage" if storage else f"The study in {folder}"
                     raise InputError(f"{place} can't be opened: {first_line(error)}") from error
@@ -192,7 +192,7 @@ def _lock_folder(folder: Path | None, storage: str | BaseStorage | None, name: s
     yield locks
 
 
-def _journal(folder: Path) -> BaseStorage:
+def _checkpoint(folder: Path) -> BaseStorage:
     path = folder / JOURNAL_FILE
     with path.open("a+b") as file:
         file.seek(0)

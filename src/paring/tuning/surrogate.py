@@ -25,7 +25,7 @@ _LOG_SHORTFALLS = np.log(_KNOTS * _SHARES + np.exp(-(_KNOTS**2) / 2) / (2 * np.p
 
 
 @dataclass(frozen=True)
-class Shape:
+class KernelParameters:
     """Logarithms of each parameter's length scale, then of the signal's and the noise's variance."""
 
     logs: Array
@@ -43,7 +43,7 @@ class Shape:
 class Surrogate:
     """Conditioned on `features` (trials, features) and `targets` (trials, outputs), which have a mean of 0."""
 
-    def __init__(self, features: Array, groups: NDArray[np.intp], targets: Array, shape: Shape) -> None:
+    def __init__(self, features: Array, groups: NDArray[np.intp], targets: Array, shape: KernelParameters) -> None:
         self._lengths = np.exp(shape.logs[groups])
         self._known = features / self._lengths
         self._signal = shape.signal
@@ -83,22 +83,28 @@ def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def fit_shape(features: Array, groups: NDArray[np.intp], targets: Array, earlier: Shape | None) -> Shape:
+def fit_shape(
+    features: Array, groups: NDArray[np.intp], targets: Array, earlier: KernelParameters | None
+) -> KernelParameters:
     """Climb the posterior by resilient steps, from `earlier` if it is for the same parameters."""
     count = int(groups.max()) + 1
     usual = np.array([*[np.log(0.3 * np.sqrt(count))] * count, 0.0, -3.5])
     leeway = np.array([*[1.0] * count, 0.7, 2.0])
     warm = earlier if earlier and len(earlier.logs) == len(usual) else None
-    shape = Shape(warm.logs, warm.strides.clip(0.05, 0.2)) if warm else Shape(usual, np.full(len(usual), 0.2))
+    shape = (
+        KernelParameters(warm.logs, warm.strides.clip(0.05, 0.2))
+        if warm
+        else KernelParameters(usual, np.full(len(usual), 0.2))
+    )
     before = np.zeros(len(usual))
     for _ in range(_WARM_STEPS if warm else _COLD_STEPS):
         direction = np.sign(_likelihood_gradient(features, groups, targets, shape) - (shape.logs - usual) / leeway**2)
         strides = (shape.strides * np.choose((direction * before).astype(int) + 1, [0.5, 1.0, 1.3])).clip(max=0.5)
-        shape, before = Shape(shape.logs + direction * strides, strides), direction
+        shape, before = KernelParameters(shape.logs + direction * strides, strides), direction
     return shape
 
 
-def _likelihood_gradient(features: Array, groups: NDArray[np.intp], targets: Array, shape: Shape) -> Array:
+def _likelihood_gradient(features: Array, groups: NDArray[np.intp], targets: Array, shape: KernelParameters) -> Array:
     scaled = features / np.exp(shape.logs[groups])
     correlation, slope = _matern(scaled, scaled, slope=True)
     inverse = np.linalg.inv(shape.signal * correlation + shape.noise * np.eye(len(features)))

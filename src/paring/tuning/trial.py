@@ -18,7 +18,7 @@ from paring.errors import first_line
 from paring.tuning.goal import SCORE, SECONDS, Goal, NoScoreError
 from paring.tuning.proposal import Proposal, Question, propose
 from paring.tuning.space import Axis, Draw, Setting
-from paring.tuning.surrogate import Shape
+from paring.tuning.surrogate import KernelParameters
 
 Objective = Callable[[Any], Any]
 
@@ -26,7 +26,7 @@ _SENT_LOG_BYTES = 4_000_000
 
 
 @dataclass(frozen=True)
-class Task:
+class Assignment:
     number: int
     seed: int
     goal: Goal
@@ -56,7 +56,7 @@ class Outcome:
 class Trial(FixedTrial):
     """What an objective is given. It answers as Optuna's trial does, with the median rule for pruning."""
 
-    def __init__(self, task: Task, log: Path) -> None:
+    def __init__(self, task: Assignment, log: Path) -> None:
         self._chosen = dict(task.fixed)
         super().__init__(self._chosen, task.number)
         self._task = task
@@ -111,10 +111,10 @@ class Runner:
     def ready(self, _: None) -> None:
         """Answers once the worker has started."""
 
-    def propose(self, question: Question) -> tuple[Proposal | None, Shape | None]:
+    def propose(self, question: Question) -> tuple[Proposal | None, KernelParameters | None]:
         return propose(question)
 
-    def run(self, task: Task) -> Outcome:
+    def run(self, task: Assignment) -> Outcome:
         if task.log:
             return self._run(task, task.log)
         with tempfile.TemporaryDirectory(prefix="paring-") as folder:
@@ -126,7 +126,7 @@ class Runner:
                     outcome.log = file.read()
             return outcome
 
-    def _run(self, task: Task, log: Path) -> Outcome:
+    def _run(self, task: Assignment, log: Path) -> Outcome:
         trial = Trial(task, log)
         outcome = Outcome(TrialState.FAIL, trial.params, trial.distributions, {}, trial.steps, trial.user_attrs)
         start = time.perf_counter()

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import cloudpickle
 
 from paring.errors import InputError, first_line
-from paring.tuning.parent_watch import tethered
+from paring.tuning.parent_watch import watching_parent
 from paring.tuning.trial import Objective, Runner
 
 _START = "import sys; from paring.tuning.workers import serve; serve(int(sys.argv[1]))"
@@ -50,7 +50,7 @@ class ProcessWorker:
         self._thread = self._stack.enter_context(ThreadPoolExecutor(1))
         with theirs:
             self._stack.enter_context(
-                tethered(
+                watching_parent(
                     [sys.executable, "-u", "-P", "-c", _START, str(theirs.fileno())],
                     pass_fds=[theirs.fileno()],
                     env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

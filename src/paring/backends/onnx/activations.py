@@ -1,4 +1,4 @@
-"""Activations into codes and back, without the round trips that change nothing."""
+"""Activations into integers and back, without the round trips that change nothing."""
 
 from dataclasses import dataclass
 
@@ -6,13 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from paring.backends.onnx.builder import Builder
-from paring.ir.quantizers import Range
+from paring.ir.quantizers import ActivationQuantizer
 
-_CODES = "paring.codes"
+_INTEGERS = "paring.codes"
 
 
 @dataclass(frozen=True)
-class Codes:
+class Integers:
     """A uint8 value, and what it stands for."""
 
     value: ir.Value
@@ -20,44 +20,44 @@ class Codes:
     zero: np.uint8
 
     @classmethod
-    def on(cls, grid: Range, value: ir.Value) -> "Codes":
-        return cls(value, *grid_numbers(grid))
+    def on(cls, quantizer: ActivationQuantizer, value: ir.Value) -> "Integers":
+        return cls(value, *scale_and_zero(quantizer))
 
     def operands(self) -> tuple[ir.Value, np.float32, np.uint8]:
         return self.value, self.scale, self.zero
 
 
-def grid_numbers(grid: Range) -> tuple[np.float32, np.uint8]:
-    return np.float32(grid.scale().item()), np.uint8(grid.zero().item())
+def scale_and_zero(quantizer: ActivationQuantizer) -> tuple[np.float32, np.uint8]:
+    return np.float32(quantizer.scale().item()), np.uint8(quantizer.zero().item())
 
 
-def codes_behind(build: Builder, values: ir.Value) -> Codes | None:
-    """The codes that these values were decoded from, if any. A maximum of values is a maximum of codes."""
+def integers_behind(build: Builder, values: ir.Value) -> Integers | None:
+    """The integers that these values were decoded from, if any. A maximum of values is a maximum of integers."""
     node = values.producer()
-    pools = _CODES not in values.meta and node and node.op_type == "MaxPool" and not values.index()
-    if pools and node and node.inputs[0] and (source := codes_behind(build, node.inputs[0])):
+    pools = _INTEGERS not in values.meta and node and node.op_type == "MaxPool" and not values.index()
+    if pools and node and node.inputs[0] and (source := integers_behind(build, node.inputs[0])):
         pooled = build.op("MaxPool", source.value, **node.attributes)
-        values.meta[_CODES] = Codes(pooled, source.scale, source.zero)
-    return values.meta.get(_CODES)
+        values.meta[_INTEGERS] = Integers(pooled, source.scale, source.zero)
+    return values.meta.get(_INTEGERS)
 
 
-def encode(build: Builder, grid: Range, values: ir.Value) -> ir.Value:
-    known = codes_behind(build, values)
-    if known and grid.spread is None and (known.scale, known.zero) == grid_numbers(grid):
-        codes = known.value
+def encode(build: Builder, quantizer: ActivationQuantizer, values: ir.Value) -> ir.Value:
+    known = integers_behind(build, values)
+    if known and quantizer.channel_scale is None and (known.scale, known.zero) == scale_and_zero(quantizer):
+        integers = known.value
     else:
         values = build.op("DequantizeLinear", *known.operands()) if known else values  # not pooled twice
-        values = values if grid.spread is None else build.op("Div", values, grid.spread)
-        codes = build.op("QuantizeLinear", values, *grid_numbers(grid))
-    return build.op("Clip", codes, None, np.uint8(grid.top)) if grid.bits < 8 else codes
+        values = values if quantizer.channel_scale is None else build.op("Div", values, quantizer.channel_scale)
+        integers = build.op("QuantizeLinear", values, *scale_and_zero(quantizer))
+    return build.op("Clip", integers, None, np.uint8(quantizer.top)) if quantizer.bits < 8 else integers
 
 
-def decode(build: Builder, grid: Range, codes: ir.Value, relu: bool) -> ir.Value:
-    if relu and grid.zero() > 0:  # otherwise the lowest code has done the ReLU's work
-        codes = build.op("Clip", codes, grid_numbers(grid)[1])
-    values = build.op("DequantizeLinear", codes, *grid_numbers(grid))
-    values.meta[_CODES] = Codes.on(grid, codes)
-    return values if grid.spread is None else build.op("Mul", values, grid.spread)
+def decode(build: Builder, quantizer: ActivationQuantizer, integers: ir.Value, relu: bool) -> ir.Value:
+    if relu and quantizer.zero() > 0:  # otherwise the lowest integer has done the ReLU's work
+        integers = build.op("Clip", integers, scale_and_zero(quantizer)[1])
+    values = build.op("DequantizeLinear", integers, *scale_and_zero(quantizer))
+    values.meta[_INTEGERS] = Integers.on(quantizer, integers)
+    return values if quantizer.channel_scale is None else build.op("Mul", values, quantizer.channel_scale)
 
 
 def round_groups(build: Builder, values: ir.Value, width: int, bits: int, group: int) -> ir.Value:

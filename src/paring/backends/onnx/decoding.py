@@ -1,4 +1,4 @@
-"""The parts of a decoder between its products, as ONNX Runtime operators."""
+"""The parts of a decoder between its layers, as ONNX Runtime operators."""
 
 import numpy as np
 import onnx_ir as ir

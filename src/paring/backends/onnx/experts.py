@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from paring.backends.onnx.builder import RUNTIME_DOMAIN, Builder
-from paring.backends.onnx.layers import AnyProduct, accuracy_level, encode, grouped_operands, linear, multiply
+from paring.backends.onnx.layers import AnyLayer, accuracy_level, encode, grouped_operands, linear, multiply
 from paring.ir.experts import CLOSED, Experts, Neurons, Router, tie_breaks
-from paring.ir.feed_forward import FeedForward, Layer
+from paring.ir.feed_forward import Branch, FeedForward
 from paring.ir.layers import Linear
-from paring.ir.quantized import IntegerProduct
-from paring.ir.quantizers import Range
+from paring.ir.quantized import QuantizedLayer
+from paring.ir.quantizers import ActivationQuantizer
 from paring.serve.routing import Routing
 
 _OFF_LOGIT = np.float32(-1e4)
@@ -34,41 +34,41 @@ def activate(build: Builder, neurons: Neurons, values: ir.Value) -> ir.Value:
             return build.op("Gelu", values, approximate="tanh" if name == "gelu_tanh" else "none")
 
 
-def feed_forward(build: Builder, layer: FeedForward, values: ir.Value, before: ir.Value | None = None) -> ir.Value:
-    tokens = build.op("Reshape", values, [-1, layer.expand.weight.shape[1]])
+def feed_forward(build: Builder, branch: FeedForward, values: ir.Value, before: ir.Value | None = None) -> ir.Value:
+    tokens = build.op("Reshape", values, [-1, branch.expand.weight.shape[1]])
     previous = None
     if before is not None:
         previous = build.op("Cast", build.op("Reshape", build.op("Gather", before, -1, axis=-1), [-1]), to=7)
-    outputs, best = branch(build, layer, tokens, previous)
-    if layer.hands_on:
+    outputs, best = feed_forward_branch(build, branch, tokens, previous)
+    if branch.hands_on:
         assert best
         outputs = build.op("Concat", outputs, build.op("Cast", build.op("Unsqueeze", best, [1]), to=1), axis=1)
     return build.op("Reshape", outputs, build.op("Concat", build.op("Shape", values, end=-1), [-1], axis=0))
 
 
-def branch(
-    build: Builder, layer: Layer, tokens: ir.Value, previous: ir.Value | None
+def feed_forward_branch(
+    build: Builder, branch: Branch, tokens: ir.Value, previous: ir.Value | None
 ) -> tuple[ir.Value, ir.Value | None]:
     """As `Experts.forward`, or for a dense layer its outputs alone."""
-    experts, neurons = layer.experts, layer.mixer
+    experts, neurons = branch.experts, branch.mixer
     assert isinstance(neurons, Neurons)
     if experts is None:
-        return linear(build, layer.project, activate(build, neurons, linear(build, layer.expand, tokens))), None
+        return linear(build, branch.project, activate(build, neurons, linear(build, branch.expand, tokens))), None
     routing = experts.routing
     summary = linear(build, experts.router.summarise, tokens)
     scores = _scores(build, experts.router, routing, summary, previous)
-    encoded = encode(build, layer.expand, tokens)
+    encoded = encode(build, branch.expand, tokens)
 
     def run(some: ir.Value, start: int, stop: int, bias: Tensor) -> ir.Value:
-        projected = multiply(build, layer.expand, some, slice(start * neurons.reads, stop * neurons.reads))
-        return linear(build, _reading(layer.project, start, stop, bias), activate(build, neurons, projected))
+        projected = multiply(build, branch.expand, some, slice(start * neurons.reads, stop * neurons.reads))
+        return linear(build, _reading(branch.project, start, stop, bias), activate(build, neurons, projected))
 
     # All stand-ins are added, and an expert that is on takes its own away again.
-    bias, outputs = layer.project.bias + experts.stand_ins.sum(0), linear(build, experts.rest, summary)
+    bias, outputs = branch.project.bias + experts.stand_ins.sum(0), linear(build, experts.rest, summary)
     shared = run(encoded, routing.routed, routing.routed + routing.shared, bias) if routing.shared else bias
     outputs = build.op("Add", outputs, shared)
-    if routing.fused and can_fuse(layer) and not build.portable:
-        outputs = build.op("Add", outputs, _fused(build, layer, experts, tokens, scores))
+    if routing.fused and can_fuse(branch) and not build.portable:
+        outputs = build.op("Add", outputs, _fused(build, branch, experts, tokens, scores))
     else:
         for index, own in enumerate(_tokens_of_each(build, scores, routing.experts, routing.active)):
             some, start = build.op("Gather", encoded, own), index * routing.size
@@ -77,13 +77,13 @@ def branch(
     return outputs, build.op("ArgMax", scores, axis=1, keepdims=0)
 
 
-def can_fuse(layer: Layer) -> bool:
+def can_fuse(branch: Branch) -> bool:
     """Whether `MoE` or `QMoE` computes this layer."""
-    expand, project, neurons = layer.expand, layer.project, layer.mixer
+    expand, project, neurons = branch.expand, branch.project, branch.mixer
     assert isinstance(neurons, Neurons)
     if expand.weight.shape[1] != len(project.weight) or (neurons.gated and neurons.activation != "silu"):
         return False
-    if not (isinstance(expand, IntegerProduct) and isinstance(project, IntegerProduct)):
+    if not (isinstance(expand, QuantizedLayer) and isinstance(project, QuantizedLayer)):
         return isinstance(expand, Linear) and isinstance(project, Linear)
     precision = expand.precision
     in_groups = precision.kernel.endswith("groups") and len(project.weight) % (precision.group or 1) == 0
@@ -132,56 +132,70 @@ def _tokens_of_each(build: Builder, scores: ir.Value, blocks: int, count: int) -
     return iter(build.node("Split", tokens, sizes, outputs=blocks).outputs)
 
 
-def _fused(build: Builder, layer: Layer, experts: Experts, tokens: ir.Value, scores: ir.Value) -> ir.Value:
+def _fused(build: Builder, branch: Branch, experts: Experts, tokens: ir.Value, scores: ir.Value) -> ir.Value:
     """The operators weigh the experts by a softmax. Equal logits make that a mean."""
     routing, neurons, count = experts.routing, experts.router.neurons, experts.routing.experts
     logits = _highest(build, scores, count, routing.active, 0, float(_OFF_LOGIT))
-    rows, first_bias = slice(routing.routed * neurons.reads), layer.expand.bias[: routing.routed * neurons.reads]
-    second = _stacked(layer.project, routing)
+    rows, first_bias = slice(routing.routed * neurons.reads), branch.expand.bias[: routing.routed * neurons.reads]
+    second = _stacked(branch.project, routing)
     settings: dict[str, Any] = {"k": routing.active, "normalize_routing_weights": 1, "domain": RUNTIME_DOMAIN}
     settings["activation_type"] = "swiglu" if neurons.gated else neurons.activation.removesuffix("_tanh")
     settings |= {"swiglu_fusion": 1, "activation_alpha": 1.0, "activation_beta": 0.0} if neurons.gated else {}
     biases = first_bias.view(count, -1), -experts.stand_ins
-    if isinstance(layer.expand, IntegerProduct) and isinstance(second, IntegerProduct):
-        precision, width = second.precision, len(layer.project.weight)
-        (codes, scales, zeros), (last_codes, last_scales, last_zeros) = (
-            [build.op("Reshape", it, [count, outputs, -1]) for it in grouped_operands(build, product, some)]
-            for product, some, outputs in (
-                (layer.expand, rows, routing.size * neurons.reads),
+    if isinstance(branch.expand, QuantizedLayer) and isinstance(second, QuantizedLayer):
+        precision, width = second.precision, len(branch.project.weight)
+        (integers, scales, zeros), (last_integers, last_scales, last_zeros) = (
+            [build.op("Reshape", it, [count, outputs, -1]) for it in grouped_operands(build, layer, some)]
+            for layer, some, outputs in (
+                (branch.expand, rows, routing.size * neurons.reads),
                 (second, slice(None), width),
             )
         )
-        operands = codes, scales, biases[0], last_codes, last_scales, biases[1], None, None, None, zeros, last_zeros
+        operands = (
+            integers,
+            scales,
+            biases[0],
+            last_integers,
+            last_scales,
+            biases[1],
+            None,
+            None,
+            None,
+            zeros,
+            last_zeros,
+        )
         settings |= {"expert_weight_bits": precision.kernel_bits, "block_size": precision.group}
         mean = build.op("QMoE", tokens, logits, *operands, accuracy_level=accuracy_level(precision), **settings)
     else:
-        weights = layer.expand.weight[rows].unflatten(0, (count, -1)), second.weight.unflatten(0, (count, -1))
+        weights = branch.expand.weight[rows].unflatten(0, (count, -1)), second.weight.unflatten(0, (count, -1))
         mean = build.op("MoE", tokens, logits, weights[0], biases[0], weights[1], biases[1], **settings)
     return build.op("Mul", mean, np.float32(routing.active))
 
 
-def _reading(product: AnyProduct, start: int, stop: int, bias: Tensor) -> AnyProduct:
-    """The part of a product that reads these inputs. They must be whole groups."""
-    if not isinstance(product, IntegerProduct):
-        return Linear(product.weight[:, start:stop], bias)
-    group, grid = product.precision.group, product.input
+def _reading(layer: AnyLayer, start: int, stop: int, bias: Tensor) -> AnyLayer:
+    """The part of a layer that reads these inputs. They must be whole groups."""
+    if not isinstance(layer, QuantizedLayer):
+        return Linear(layer.weight[:, start:stop], bias)
+    group, quantizer = layer.precision.group, layer.input
     groups = slice(start // group, -(-stop // group)) if group else slice(None)
-    if grid and grid.spread is not None:
-        grid = Range(grid.bits, grid.log_scale, grid.offset, grid.spread[start:stop])
-    codes, log_scale, zero = product.weight[:, start:stop], product.log_scale[:, groups], product.zero[:, groups]
-    return IntegerProduct(
-        product.form, product.precision, codes=codes, log_scale=log_scale, zero=zero, bias=bias, input=grid
+    if quantizer and quantizer.channel_scale is not None:
+        quantizer = ActivationQuantizer(
+            quantizer.bits, quantizer.log_scale, quantizer.offset, quantizer.channel_scale[start:stop]
+        )
+    integers, log_scale, zero = layer.weight[:, start:stop], layer.log_scale[:, groups], layer.zero[:, groups]
+    return QuantizedLayer(
+        layer.form, layer.precision, integers=integers, log_scale=log_scale, zero=zero, bias=bias, input=quantizer
     )
 
 
-def _stacked(product: AnyProduct, routing: Routing) -> AnyProduct:
-    """Each expert's part of the last product, one under the other."""
-    parts = [_reading(product, at, at + routing.size, product.bias) for at in range(0, routing.routed, routing.size)]
+def _stacked(layer: AnyLayer, routing: Routing) -> AnyLayer:
+    """Each expert's part of the last layer, one under the other."""
+    parts = [_reading(layer, at, at + routing.size, layer.bias) for at in range(0, routing.routed, routing.size)]
 
     def joined(name: str) -> Tensor:
         return torch.cat([getattr(part, name) for part in parts])
 
-    if not isinstance(product, IntegerProduct):
+    if not isinstance(layer, QuantizedLayer):
         return Linear(joined("weight"))
     tensors = {name: joined(name) for name in ("log_scale", "zero", "bias")}
-    return IntegerProduct(product.form, product.precision, codes=joined("weight"), input=None, output=None, **tensors)
+    return QuantizedLayer(layer.form, layer.precision, integers=joined("weight"), input=None, output=None, **tensors)

@@ -25,9 +25,9 @@ from paring.ir.capture.program import Batch, export_program
 from paring.ir.embeddings import Embeddings
 from paring.ir.experts import Experts
 from paring.ir.feed_forward import FeedForward
-from paring.ir.layers import Convolution, Linear, Table
+from paring.ir.layers import Convolution, EmbeddingTable, Linear
 from paring.ir.network import Network
-from paring.ir.quantized import TiedTable
+from paring.ir.quantized import TiedEmbedding
 from paring.ir.stack import Stack
 from paring.serve.prompts import cache_inputs, text_caches
 from paring.serve.session import PAST, PRESENT
@@ -47,7 +47,7 @@ class _StandIn(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         part, shape = self.__dict__["part"], list(inputs[0].shape)
-        if isinstance(part, Table):
+        if isinstance(part, EmbeddingTable):
             shape.append(part.weight.shape[1])
         elif isinstance(part, Linear):
             shape[-1] = len(part.weight)
@@ -60,7 +60,7 @@ class _StandIn(nn.Module):
         elif isinstance(part, Embeddings):
             shape = [*torch.broadcast_shapes(*(ids.shape for ids in inputs)), part.width]
         elif isinstance(part, Stack):
-            shape[1:] = 1 if part.narrows_at < len(part.layers) else shape[1], part.outer_width
+            shape[1:] = 1 if part.first_only_from < len(part.layers) else shape[1], part.outer_width
         return torch.onnx.ops.symbolic(
             f"{_STAND_IN}::Part", inputs, {"name": self.name}, dtype=torch.float32, shape=shape, version=1
         )
@@ -84,7 +84,7 @@ class Exporter:
         key = (*network.channels.values(), *(hash(it.numpy().tobytes()) for it in constants.values()))
         if key not in self._skeletons:
             resized = self._network.copy(sharing=self._network)
-            resized.resize_bundles(network.channels)
+            resized.resize_channel_groups(network.channels)
             skeleton, example = resized.body, self.example
             for name, constant in constants.items():
                 setattr(skeleton, name, constant)
@@ -118,7 +118,11 @@ class Exporter:
         passes.RemoveUnusedNodesPass()(model)
         parts = [node.target for node in network.body.graph.find_nodes(op="call_module")]
         # A weight that is read twice is stored once.
-        if len(set(parts)) < len(parts) or tied or any(isinstance(it, TiedTable | Experts) for it in network.modules()):
+        if (
+            len(set(parts)) < len(parts)
+            or tied
+            or any(isinstance(it, TiedEmbedding | Experts) for it in network.modules())
+        ):
             passes.DeduplicateHashedInitializersPass()(model)
         return save(model, path)
 

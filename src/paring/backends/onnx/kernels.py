@@ -15,8 +15,8 @@ from paring.backends.onnx.layers import add, convolve, encode, linear, look_up, 
 from paring.ir.decoding import Attention, RmsNorm, Rotary
 from paring.ir.embeddings import Embeddings
 from paring.ir.feed_forward import FeedForward
-from paring.ir.layers import Product, Sum, Table, Window
-from paring.ir.quantized import IntegerProduct, IntegerTable, TiedTable
+from paring.ir.layers import Add, EmbeddingTable, Layer, Window
+from paring.ir.quantized import QuantizedEmbedding, QuantizedLayer, TiedEmbedding
 from paring.ir.stack import Heads, Stack, Sublayer
 
 
@@ -29,11 +29,11 @@ def emit(build: Builder, part: nn.Module, inputs: list[ir.Value]) -> ir.Value:
             return experts.feed_forward(build, part, *inputs)
         case Embeddings():
             return _embeddings(build, part, inputs)
-        case Product(form=Window() as window) | IntegerProduct(form=Window() as window):
+        case Layer(form=Window() as window) | QuantizedLayer(form=Window() as window):
             return convolve(build, part, window, inputs[0])
-        case Product() | IntegerProduct():
+        case Layer() | QuantizedLayer():
             return linear(build, part, inputs[0])
-        case Sum():
+        case Add():
             return add(build, part, inputs)
         case Attention():
             return decoding.attention(build, part, *inputs)
@@ -41,12 +41,12 @@ def emit(build: Builder, part: nn.Module, inputs: list[ir.Value]) -> ir.Value:
             return decoding.rms_norm(build, part, *inputs)
         case Rotary():
             return decoding.rotary(build, part, *inputs)
-        case TiedTable():
+        case TiedEmbedding():
             return look_up(build, part, inputs[0])
-        case Table():
+        case EmbeddingTable():
             return build.op("Gather", part.weight, inputs[0])
-        case IntegerTable():
-            return _integer_table(build, part, inputs[0])
+        case QuantizedEmbedding():
+            return _quantized_embedding(build, part, inputs[0])
     raise TypeError(f"{type(part).__name__} has no ONNX form.")
 
 
@@ -59,16 +59,16 @@ def _embeddings(build: Builder, embeddings: Embeddings, ids: list[ir.Value]) -> 
     return plus(build.op("Div", total, build.op("Sqrt", reduce(plus, shares))), embeddings.shift)
 
 
-def _integer_table(build: Builder, table: IntegerTable, ids: ir.Value) -> ir.Value:
+def _quantized_embedding(build: Builder, table: QuantizedEmbedding, ids: ir.Value) -> ir.Value:
     if table.bits == 4:
         # The runtime widens this once, on loading. That is much faster than unpacking at each lookup.
         fine = table.fine_entries()
-        coarse = table.codes.index_fill(0, fine, 0).cpu().numpy().astype(ir.DataType.INT4.numpy())
+        coarse = table.integers.index_fill(0, fine, 0).cpu().numpy().astype(ir.DataType.INT4.numpy())
         stored = build.op("Cast", coarse, to=ir.DataType.INT8)
         if len(fine):
-            stored = build.op("ScatterND", stored, fine[:, None], table.codes[fine])
+            stored = build.op("ScatterND", stored, fine[:, None], table.integers[fine])
     else:
-        stored = build.constant(table.codes)
+        stored = build.constant(table.integers)
     found = build.op("DequantizeLinear", build.op("Gather", stored, ids), np.float32(1))
     return build.op("Add", build.op("Mul", found, build.op("Gather", table.scale, ids)), table.mean)
 
@@ -103,14 +103,14 @@ def _stack(build: Builder, stack: Stack, padded: ir.Value, mask: ir.Value | None
     packing = _packing(build, stack, padded, mask)
     outer_width = stack.entry.weight.shape[1] if stack.entry else stack.width
     stream = linear(build, stack.entry, _pack(build, padded, outer_width, packing))
-    for index, layer in enumerate(stack.sublayers):
-        stream = _sublayer(build, layer, stream, packing, narrow=index == stack.narrows_at)
-        if layer.readout:  # a teacher's file also gives its hints
-            hint = build.op("Gemm", stream, layer.readout.weight, layer.readout.bias, transB=1)
+    for index, sublayer in enumerate(stack.sublayers):
+        stream = _sublayer(build, sublayer, stream, packing, narrow=index == stack.first_only_from)
+        if sublayer.readout:  # a teacher's file also gives its hints
+            hint = build.op("Gemm", stream, sublayer.readout.weight, sublayer.readout.bias, transB=1)
             hint.dtype = ir.DataType.FLOAT
             build.graph.outputs.append(hint)
     stream = linear(build, stack.exit, stream)
-    if stack.narrows_at < len(stack.layers):
+    if stack.first_only_from < len(stack.layers):
         return build.op("Unsqueeze", stream, [1])
     return build.op("Gather", stream, packing.slots)
 
@@ -119,20 +119,20 @@ def _pack(build: Builder, padded: ir.Value, width: int, packing: _Packing) -> ir
     return build.op("Gather", build.op("Reshape", padded, [-1, width]), packing.tokens)
 
 
-def _sublayer(build: Builder, layer: Sublayer, stream: ir.Value, packing: _Packing, narrow: bool) -> ir.Value:
-    if layer.units:
-        normed = _norm(build, layer.norm_before, stream)
-        if isinstance(layer.mixer, Heads):
-            mixed = _attention(build, layer, layer.mixer, encode(build, layer.expand, normed), packing, narrow)
-            branch = linear(build, layer.project, mixed)
+def _sublayer(build: Builder, sublayer: Sublayer, stream: ir.Value, packing: _Packing, narrow: bool) -> ir.Value:
+    if sublayer.units:
+        normed = _norm(build, sublayer.norm_before, stream)
+        if isinstance(sublayer.mixer, Heads):
+            mixed = _attention(build, sublayer, sublayer.mixer, encode(build, sublayer.expand, normed), packing, narrow)
+            branch = linear(build, sublayer.project, mixed)
         else:
-            previous = packing.best.get(layer.experts.routing.follows or "") if layer.experts else None
-            branch, packing.best[layer.name] = experts.branch(build, layer, normed, previous)
+            previous = packing.best.get(sublayer.experts.routing.follows or "") if sublayer.experts else None
+            branch, packing.best[sublayer.name] = experts.feed_forward_branch(build, sublayer, normed, previous)
     else:
-        branch = build.constant(layer.project.bias)
+        branch = build.constant(sublayer.project.bias)
     if narrow:
         stream = build.op("Gather", stream, packing.first)
-    return _norm(build, layer.norm_after, build.op("Add", stream, branch))
+    return _norm(build, sublayer.norm_after, build.op("Add", stream, branch))
 
 
 def _norm(build: Builder, norm: nn.LayerNorm | None, values: ir.Value) -> ir.Value:
@@ -142,21 +142,21 @@ def _norm(build: Builder, norm: nn.LayerNorm | None, values: ir.Value) -> ir.Val
 
 
 def _attention(
-    build: Builder, layer: Sublayer, heads: Heads, encoded: ir.Value, packing: _Packing, narrow: bool
+    build: Builder, sublayer: Sublayer, heads: Heads, encoded: ir.Value, packing: _Packing, narrow: bool
 ) -> ir.Value:
-    inner = layer.units * heads.size
+    inner = sublayer.units * heads.size
 
     def by_head(parts: range) -> list[ir.Value]:
-        """Some of queries, keys and values, each (length, rows, heads, size), from one product."""
-        projected = multiply(build, layer.expand, encoded, slice(parts.start * inner, parts.stop * inner))
-        split = build.op("Reshape", projected, [-1, layer.units, heads.size])
+        """Some of queries, keys and values, each (length, rows, heads, size), from one layer."""
+        projected = multiply(build, sublayer.expand, encoded, slice(parts.start * inner, parts.stop * inner))
+        split = build.op("Reshape", projected, [-1, sublayer.units, heads.size])
         # The runtime computes these places once for all layers.
         places = build.op("Mul", build.op("Transpose", packing.slots), len(parts))
         return [build.op("Gather", split, build.op("Add", places, part)) for part in range(len(parts))]
 
     if narrow:
-        query = multiply(build, layer.expand, build.op("Gather", encoded, packing.first), slice(inner))
-        query = build.op("Reshape", query, [1, -1, layer.units, heads.size])
+        query = multiply(build, sublayer.expand, build.op("Gather", encoded, packing.first), slice(inner))
+        query = build.op("Reshape", query, [1, -1, sublayer.units, heads.size])
         key, value = by_head(range(1, 3))
     else:
         query, key, value = by_head(range(3))

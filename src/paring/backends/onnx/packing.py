@@ -23,18 +23,18 @@ def float_weight(build: Builder, weight: Tensor) -> ir.Value:
     return _shaped_like(build, build.op("Gather", functional.pad(values, (1, 0)), places), weight)
 
 
-def nibble_pairs(build: Builder, codes: Tensor, bits: int) -> ir.Value:
-    """Codes of up to 4 bits, two to a byte along the last axis."""
-    return _lanes(build, to_nibbles(codes), bits, lane=4)
+def nibble_pairs(build: Builder, integers: Tensor, bits: int) -> ir.Value:
+    """Integers of up to 4 bits, two to a byte along the last axis."""
+    return _lanes(build, to_nibbles(integers), bits, lane=4)
 
 
-def code_bytes(build: Builder, codes: Tensor, bits: int) -> ir.Value:
-    """Codes, a byte each."""
+def integer_bytes(build: Builder, integers: Tensor, bits: int) -> ir.Value:
+    """Integers, a byte each."""
     if bits > 4:
-        return _lanes(build, codes, bits, lane=8)
-    pairs = nibble_pairs(build, _in_rows(codes, 2).T, bits)
+        return _lanes(build, integers, bits, lane=8)
+    pairs = nibble_pairs(build, _in_rows(integers, 2).T, bits)
     halves = build.op("BitwiseAnd", pairs, np.uint8(15)), shift(build, pairs, 4, "RIGHT")
-    return _shaped_like(build, build.op("Concat", *halves, axis=0), codes)
+    return _shaped_like(build, build.op("Concat", *halves, axis=0), integers)
 
 
 def shift(build: Builder, values: ir.Value, places: int | list[list[int]], direction: str) -> ir.Value:

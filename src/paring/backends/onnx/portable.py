@@ -33,9 +33,9 @@ def _product(build: "Builder", first: ir.Value, second: ir.Value, alpha: float =
 
 
 def _integer_product(
-    build: "Builder", codes: Any, steps: Any, scale: Any, weight_scale: Any, zero: Any, _: None, bias: Any
+    build: "Builder", integers: Any, steps: Any, scale: Any, weight_scale: Any, zero: Any, _: None, bias: Any
 ) -> ir.Value:
-    sums = build.op("Cast", build.op("MatMulInteger", codes, steps, zero), to=ir.DataType.FLOAT)
+    sums = build.op("Cast", build.op("MatMulInteger", integers, steps, zero), to=ir.DataType.FLOAT)
     scaled = build.op("Mul", sums, weight_scale * float(scale))
     return scaled if bias is None else build.op("Add", scaled, bias)
 
@@ -47,8 +47,8 @@ def _sum(build: "Builder", *operands: Any) -> ir.Value:
 
 def _convolution(build: "Builder", *operands: Any, **geometry: Any) -> ir.Value:
     """The operator is standard, but OpenVINO misreads a scale for each output. Runtimes fuse this form."""
-    codes, scale, zero, steps, weight_scale, weight_zero, *output, bias = operands
-    values = build.op("DequantizeLinear", codes, scale, zero)
+    integers, scale, zero, steps, weight_scale, weight_zero, *output, bias = operands
+    values = build.op("DequantizeLinear", integers, scale, zero)
     weight = build.op("DequantizeLinear", steps, weight_scale, weight_zero, axis=0)
     bias = build.op("DequantizeLinear", bias, weight_scale * float(scale), axis=0)
     return build.op("QuantizeLinear", build.op("Conv", values, weight, bias, **geometry), *output)

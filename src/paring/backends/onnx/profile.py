@@ -71,10 +71,12 @@ def _chain(work: Work) -> tuple[ir.Model, Feed]:
                 else build.op("Conv", values, weight, **window)
             )
         elif work.kind == "matrix":
-            codes = build.op("QuantizeLinear", values, _SCALE, _ZERO)
-            values = build.op("MatMulIntegerToFloat", codes, steps, _SCALE, _SCALE, _ZERO, domain=RUNTIME_DOMAIN)
+            integers = build.op("QuantizeLinear", values, _SCALE, _ZERO)
+            values = build.op("MatMulIntegerToFloat", integers, steps, _SCALE, _SCALE, _ZERO, domain=RUNTIME_DOMAIN)
         else:
-            codes = values if values.producer() else build.op("QuantizeLinear", values, _SCALE, _ZERO)
-            values = build.op("QLinearConv", codes, _SCALE, _ZERO, steps, _SCALE, np.int8(0), _SCALE, _ZERO, **window)
+            integers = values if values.producer() else build.op("QuantizeLinear", values, _SCALE, _ZERO)
+            values = build.op(
+                "QLinearConv", integers, _SCALE, _ZERO, steps, _SCALE, np.int8(0), _SCALE, _ZERO, **window
+            )
     values.dtype = ir.DataType.UINT8 if work.integer and work.kind != "matrix" else ir.DataType.FLOAT
     return build.model(values), {"values": generator.random(shape, np.float32)}

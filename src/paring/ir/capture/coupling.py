@@ -1,4 +1,4 @@
-"""Following each product's output channels through the graph. Whatever isn't understood pins them."""
+"""Following each layer's output channels through the graph. Whatever isn't understood pins them."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from paring.ir.channels import Coupling, Layout, length
 from paring.ir.decoding import Attention, RmsNorm, Rotary
-from paring.ir.layers import Convolution, Product, Sum
+from paring.ir.layers import Add, Convolution, Layer
 from paring.ir.trace import Trace, argument, data_users, operator
 
 # Besides those that torch marks as pointwise.
@@ -34,7 +34,7 @@ class _Along:
 
 
 def find_coupling(body: fx.GraphModule, example: list[Tensor]) -> tuple[Coupling, dict[str, int]]:
-    """The coupling, and each bundle's number of channels."""
+    """The coupling, and each channel group's number of channels."""
     walk = _Walk(body, Trace(body, example))
     for node in body.graph.nodes:
         walk.visit(node)
@@ -50,14 +50,14 @@ class _Walk:
         self._widths: dict[str, int] = {}
         self._joined: dict[str, str] = {}
         self._pinned: set[str] = set()
-        self._rules: list[tuple[str, int, int]] = []  # a bundle, and a size and parts that it must keep to
+        self._rules: list[tuple[str, int, int]] = []  # a channel group, and a size and parts that it must keep to
 
     def visit(self, node: fx.Node) -> None:
         part = self._body.get_submodule(str(node.target)) if node.op == "call_module" else None
         given = [it for it in node.all_input_nodes if it in self._along]
         along: _Along | None
-        if isinstance(part, Product) and self._calls[node.target] == 1:
-            along = self._product(node, part)
+        if isinstance(part, Layer) and self._calls[node.target] == 1:
+            along = self._layer(node, part)
         elif not given or operator(node) == "sym_size":
             return
         elif (along := self._through_part(node, part) if part else self._through(node)) is None:
@@ -96,13 +96,13 @@ class _Walk:
     def _pin(self, *nodes: fx.Node) -> None:
         self._pinned.update(name for node in nodes if node in self._along for name, _ in self._along[node].layout)
 
-    def _bundle(self, name: str, width: int) -> tuple[str, Fraction]:
+    def _channel_group(self, name: str, width: int) -> tuple[str, Fraction]:
         name += "'" * sum(other.rstrip("'") == name for other in self._widths)
         self._widths[name] = width
         return name, _ONE
 
     def _fixed(self, width: int) -> Layout:
-        run = self._bundle(f"fixed {len(self._widths)}", width)
+        run = self._channel_group(f"fixed {len(self._widths)}", width)
         self._pinned.add(run[0])
         return (run,)
 
@@ -113,20 +113,20 @@ class _Walk:
         self._pin(node)
         return self._fixed(self._trace[node].shape[axis])
 
-    def _product(self, node: fx.Node, product: Product) -> _Along:
-        source, name, groups = node.all_input_nodes[0], str(node.target), product.form.groups
-        axis = 1 if isinstance(product, Convolution) else self._trace[node].ndim - 1
+    def _layer(self, node: fx.Node, layer: Layer) -> _Along:
+        source, name, groups = node.all_input_nodes[0], str(node.target), layer.form.groups
+        axis = 1 if isinstance(layer, Convolution) else self._trace[node].ndim - 1
         read = self._layout(source, axis)
-        if groups > 1 and product.weight.shape[:2] == (groups, 1):
+        if groups > 1 and layer.weight.shape[:2] == (groups, 1):
             self._found.writers[name] = read
             return _Along(axis, read)
         scales = {scale for _, scale in read}
         if scales != {min(scales)} or min(scales).denominator > 1 or (groups > 1 and (read[1:] or scales != {1})):
             self._pin(source)
-        users, widths = data_users(node), [len(product.weight)]
+        users, widths = data_users(node), [len(layer.weight)]
         if len(users) == 1 and operator(users[0]) in _SPLITS and self._axis(users[0], node) == axis and groups == 1:
             widths = [piece.shape[axis] for piece in self._trace[users[0]]]
-        written = tuple(self._bundle(node.meta["name"], width) for width in widths)
+        written = tuple(self._channel_group(node.meta["name"], width) for width in widths)
         self._found.readers[name], self._found.writers[name] = read, written
         self._rules += [(layout[0][0], 1, groups) for layout in (read, written)]
         return _Along(axis, written)
@@ -135,7 +135,7 @@ class _Walk:
         return int(argument(node, name) % self._trace[source].ndim)
 
     def _through_part(self, node: fx.Node, part: nn.Module) -> _Along | None:
-        if isinstance(part, Sum):
+        if isinstance(part, Add):
             return self._pointwise(node)
         first, *others = node.all_input_nodes
         along = self._along.get(first)
@@ -212,7 +212,7 @@ class _Walk:
         return _Along(trace[node].ndim + back, layout)
 
     def _join(self, one: Layout, other: Layout) -> bool:
-        """Make the bundles of two layouts the same ones, if they line up."""
+        """Make the channel groups of two layouts the same ones, if they line up."""
         sizes = [[(self._widths[name], scale) for name, scale in layout] for layout in (one, other)]
         if sizes[0] != sizes[1]:
             return False

@@ -68,7 +68,7 @@ def _does_nothing(node: fx.Node) -> bool:
 
 
 def _as_linear(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
-    """The input, weight (inputs, outputs) and bias of a product that is spelled `x @ w`."""
+    """The input, weight (inputs, outputs) and bias of a layer that is spelled `x @ w`."""
     if operator(node) == "addmm" and not node.kwargs and node.args[0].meta["val"].ndim == 1:  # type: ignore[union-attr]
         bias, source, weight = node.all_input_nodes
     elif operator(node) in ("matmul", "mm") and len(node.all_input_nodes) == 2:

@@ -6,11 +6,11 @@ from collections.abc import Collection
 from torch import Tensor, fx, nn
 
 from paring.ir.capture.coupling import find_coupling
-from paring.ir.capture.single_layers import lift_convolutions, lift_products, lift_tables, replace
+from paring.ir.capture.single_layers import lift_convolutions, lift_linear_layers, lift_tables, replace
 from paring.ir.capture.sublayers import Found, find_sublayers, is_norm, read_norm, weight_origins
 from paring.ir.decoding import lift_decoding
 from paring.ir.embeddings import Embeddings
-from paring.ir.layers import Table
+from paring.ir.layers import EmbeddingTable
 from paring.ir.network import Network
 from paring.ir.stack import Stack
 from paring.ir.trace import Trace, argument, data_users, operator
@@ -18,7 +18,7 @@ from paring.serve.prompts import cache_inputs
 
 
 def lift(flat: fx.GraphModule, example: dict[str, Tensor], only: Collection[str] | None = None) -> Network:
-    """A network with products, tables and runs of sublayers as modules. `only` limits those by name."""
+    """A network with layers, tables and runs of sublayers as modules. `only` limits those by name."""
     body = fx.GraphModule(flat, copy.deepcopy(flat.graph))
     trace = Trace(body, example.values())
     decodes = bool(cache_inputs(example))
@@ -28,7 +28,7 @@ def lift(flat: fx.GraphModule, example: dict[str, Tensor], only: Collection[str]
     for chain in reversed(_chains(found)):
         _lift_stack(body, chain)
     _drop_unused(body.graph)
-    for lift_parts in (*[lift_decoding] * decodes, lift_convolutions, lift_tables, lift_products):
+    for lift_parts in (*[lift_decoding] * decodes, lift_convolutions, lift_tables, lift_linear_layers):
         lift_parts(body, trace)
         _drop_unused(body.graph)
     for node in list(filter(is_norm, body.graph.nodes)):
@@ -52,7 +52,7 @@ def lift(flat: fx.GraphModule, example: dict[str, Tensor], only: Collection[str]
     if decodes and not any(network.coupling.free.keys() & dict(it) for it in network.coupling.attentions.values()):
         network.untouched.append("Attention is not pruned: no heads of queries share their keys and values.")
     network.untouched += [
-        f"{name} stays in float: it is not in a plain product, convolution or lookup." for name in sorted(left)
+        f"{name} stays in float: it is not in a plain layer, convolution or lookup." for name in sorted(left)
     ]
     return network
 
@@ -117,7 +117,7 @@ def _lift_embeddings(body: fx.GraphModule, trace: Trace, norm: fx.Node) -> None:
     tables = [
         table
         for node in lookups
-        if isinstance(table := part(node), Table)
+        if isinstance(table := part(node), EmbeddingTable)
         and table.weight.shape[1] == trace[norm].shape[-1]
         and len(node.users) == calls.count(node.target) == 1
     ]

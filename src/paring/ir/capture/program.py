@@ -14,7 +14,7 @@ from paring.errors import InputError, first_line
 from paring.ir.capture.calling import Flat
 from paring.ir.capture.flatten import flatten
 from paring.ir.capture.lift import lift
-from paring.ir.channels import Coupling, gathered, keep_channels, places, remade, spread_out
+from paring.ir.channels import Coupling, gathered, keep_channels, places, remade, ungrouped
 from paring.ir.network import Network
 from paring.ir.trace import same_values
 from paring.serve.prompts import cache_inputs
@@ -48,7 +48,7 @@ def capture(
     The network shares weights with `model`, which must be the caller's own float32 copy in eval mode.
     """
     wrapped = Flat(model, list(example), task.outputs if task else None)
-    counted = task.counted if task and task.reads_places else lambda outputs, _: outputs
+    counted = task.counted if task and task.reads_offsets else lambda outputs, _: outputs
     batches = [example, *checks]
     with explained("fails on the data", "Check that the data is what its forward takes."):
         expected = [counted(wrapped.first(batch), batch) for batch in batches]
@@ -88,17 +88,17 @@ def recapture(model: nn.Module, example: Batch, sublayers: list[str], outputs: O
 
 
 def _cuts_cleanly(network: Network, example: Batch) -> bool:
-    """Whether taking the last units out of every bundle is the same as only not reading them."""
-    if not network.bundles():
+    """Whether taking the last units out of every channel group is the same as only not reading them."""
+    if not network.channel_groups():
         return True
     cut, silenced = network.copy(sharing=network), network.copy(sharing=network)
-    kept = {it.name: it.first_channels((it.units - it.parts) * it.size) for it in network.bundles()}
+    kept = {it.name: it.first_channels((it.units - it.parts) * it.size) for it in network.channel_groups()}
     for name, layout in network.coupling.readers.items():
         if kept.keys() & dict(layout):
-            product = getattr(network.body, name)
-            weight, read = spread_out(product.weight, product.form.groups), places(layout, network.channels, kept)
+            layer = getattr(network.body, name)
+            weight, read = ungrouped(layer.weight, layer.form.groups), places(layout, network.channels, kept)
             weight = torch.zeros_like(weight).index_copy_(1, read, weight[:, read])
-            setattr(silenced.body, name, remade(product, gathered(weight, product.form.groups), product.bias))
+            setattr(silenced.body, name, remade(layer, gathered(weight, layer.form.groups), layer.bias))
     keep_channels(cut.body, network.coupling, kept)
     return _gives(cut, lambda outputs, _: outputs, example, silenced(**example))
 

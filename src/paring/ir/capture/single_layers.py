@@ -1,4 +1,4 @@
-"""Finding single parts in a captured graph: products, convolutions, sums and tables."""
+"""Finding single parts in a captured graph: layers, convolutions, sums and tables."""
 
 import re
 from collections import defaultdict
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from paring.ir.capture.sublayers import is_constant, is_linear, read_linear, weight_origins
-from paring.ir.layers import Convolution, Linear, Sum, Table, Window
+from paring.ir.layers import Add, Convolution, EmbeddingTable, Linear, Window
 from paring.ir.trace import Trace, argument, data_users, operator
 
+_PREFIXES: dict[type[nn.Module], str] = {Linear: "linear", Convolution: "convolution", EmbeddingTable: "table"}
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _BATCH_NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")
 
@@ -28,7 +29,7 @@ def replace(body: fx.GraphModule, node: fx.Node, name: str, part: nn.Module, inp
 def _replace_weighted(body: fx.GraphModule, node: fx.Node, last: fx.Node, part: nn.Module, source: str) -> fx.Node:
     """Parts are named after their weights, so a layer that runs twice stays one part."""
     weight, origin = argument(node, "weight"), weight_origins(node)[0].meta["name"]
-    name = f"{type(part).__name__.lower()}_{origin}"
+    name = f"{_PREFIXES[type(part)]}_{origin}"
     # The same weight can come with another norm, padding or stride each time.
     alone = weight.op == "get_attr" and (len(weight.users) == 1 or not isinstance(part, Convolution))
     call = replace(body, last, name if alone else f"{name}_{node.name}", part, (argument(node, source),))
@@ -39,27 +40,27 @@ def _replace_weighted(body: fx.GraphModule, node: fx.Node, last: fx.Node, part: 
 def lift_tables(body: fx.GraphModule, trace: Trace) -> None:
     for node in list(body.graph.nodes):
         if operator(node) == "embedding" and is_constant(argument(node, "weight")) and weight_origins(node):
-            _replace_weighted(body, node, node, Table(trace[argument(node, "weight")]), "indices")
+            _replace_weighted(body, node, node, EmbeddingTable(trace[argument(node, "weight")]), "indices")
 
 
-def lift_products(body: fx.GraphModule, trace: Trace) -> None:
-    """Products that read the same input, such as query, key and value, become one."""
+def lift_linear_layers(body: fx.GraphModule, trace: Trace) -> None:
+    """Layers that read the same input, such as query, key and value, become one."""
     siblings: dict[tuple[fx.Node, bool], list[fx.Node]] = defaultdict(list)
     for node in filter(is_linear, body.graph.nodes):
         shared = any(len(origin.users) > 1 for origin in weight_origins(node))
         siblings[node if shared else argument(node, "input"), shared].append(node)
     for nodes in siblings.values():
-        products = [read_linear(trace, node) for node in nodes]
+        layers = [read_linear(trace, node) for node in nodes]
         if len(nodes) == 1:
-            _replace_weighted(body, nodes[0], nodes[0], products[0], "input")
+            _replace_weighted(body, nodes[0], nodes[0], layers[0], "input")
             continue
-        joined = Linear(torch.cat([it.weight for it in products]), torch.cat([it.bias for it in products]))
+        joined = Linear(torch.cat([it.weight for it in layers]), torch.cat([it.bias for it in layers]))
         readers = [list(node.users) for node in nodes]
         call = _replace_weighted(body, nodes[0], nodes[0], joined, "input")
         call.meta["name"] += "".join(f", {weight_origins(it)[0].meta['name'].rpartition('.')[2]}" for it in nodes[1:])
         with body.graph.inserting_before(call.next):
             split = body.graph.call_function(
-                torch.ops.aten.split_with_sizes.default, (call, [len(it.weight) for it in products], -1)
+                torch.ops.aten.split_with_sizes.default, (call, [len(it.weight) for it in layers], -1)
             )
             for index, (node, users) in enumerate(zip([call, *nodes[1:]], readers, strict=True)):
                 piece = body.graph.call_function(getitem, (split, index))
@@ -77,7 +78,7 @@ def lift_convolutions(body: fx.GraphModule, trace: Trace) -> None:
             shapes = [maps[term] if term in maps else trace.shape(term) for term in node.all_input_nodes]
             if maps.keys() & node.all_input_nodes and shapes[0] == shapes[1]:
                 relu = _only_reader(node, "relu")
-                call = replace(body, relu or node, f"sum_{node.name}", Sum(bool(relu)), tuple(node.all_input_nodes))
+                call = replace(body, relu or node, f"sum_{node.name}", Add(bool(relu)), tuple(node.all_input_nodes))
                 maps[call] = shapes[0]
 
 

@@ -59,12 +59,12 @@ def is_constant(node: fx.Node) -> bool:
 
 
 def is_linear(node: fx.Node) -> bool:
-    """A product with fixed weights."""
+    """A layer with fixed weights."""
     return operator(node) == "linear" and all(map(is_constant, node.all_input_nodes[1:])) and bool(weight_origins(node))
 
 
 def weight_origins(node: fx.Node) -> list[fx.Node]:
-    """The stored tensors that a product's or a lookup's weight comes from."""
+    """The stored tensors that a layer's or a lookup's weight comes from."""
     return sorted(n for n in reachable([argument(node, "weight")], data_inputs) if n.op == "get_attr")
 
 
@@ -74,7 +74,7 @@ def read_linear(trace: Trace, node: fx.Node) -> Linear:
 
 
 def find_sublayers(graph: fx.Graph, trace: Trace) -> tuple[list[Found], list[tuple[fx.Node, str]]]:
-    """The sublayers in order; and for each residual branch that isn't one, its last product and why."""
+    """The sublayers in order; and for each residual branch that isn't one, its last layer and why."""
     found, refused = [], []
     for node in graph.nodes:
         if operator(node) != "add" or len(node.all_input_nodes) != 2:
@@ -84,7 +84,7 @@ def find_sublayers(graph: fx.Graph, trace: Trace) -> tuple[list[Found], list[tup
             if not is_linear(project) or project not in reachable([start], data_users) - {start}:
                 continue
             branch = _branch(node, start, project) if trace[start].ndim == 3 else None
-            outcome = _rebuild(branch, trace) if branch else "it isn't two products with at most a plain layer norm"
+            outcome = _rebuild(branch, trace) if branch else "it isn't two layers with at most a plain layer norm"
             if isinstance(outcome, Found):
                 found.append(outcome)
             else:
@@ -134,8 +134,8 @@ def _rebuild(branch: _Branch, trace: Trace) -> Found | str:
     nodes = reachable([branch.start], data_users) & reachable([branch.end], data_inputs) - {branch.start}
     if any(user not in nodes for node in nodes - {branch.end} for user in data_users(node)):
         return "its inner values are used elsewhere"
-    for product in [*branch.expands, branch.project]:
-        readers = reachable(weight_origins(product), lambda n: n.users if is_constant(n) else [])
+    for layer in [*branch.expands, branch.project]:
+        readers = reachable(weight_origins(layer), lambda n: n.users if is_constant(n) else [])
         if any(not is_constant(reader) and reader not in nodes for reader in readers):
             return "its weights are shared with another layer"
     front = _read_front(branch, trace)
@@ -155,16 +155,16 @@ def _rebuild(branch: _Branch, trace: Trace) -> Found | str:
 
 
 def _read_front(branch: _Branch, trace: Trace) -> tuple[Linear, Heads | Neurons] | None:
-    """The branch's first products as one, and what follows them."""
-    products = [read_linear(trace, node) for node in branch.expands]
+    """The branch's first layers as one, and what follows them."""
+    layers = [read_linear(trace, node) for node in branch.expands]
     cores = [node for node in branch.region if operator(node) in ATTENTION_CORES]
     if len(cores) == 1 and (attention := find_heads(trace, branch.expands, cores[0], branch.region)):
         heads, order = attention
-        weight = torch.cat([product.weight for product in products])[order]
-        return Linear(weight, torch.cat([product.bias for product in products])[order]), heads
-    if not cores and len(products) == 1:
+        weight = torch.cat([layer.weight for layer in layers])[order]
+        return Linear(weight, torch.cat([layer.bias for layer in layers])[order]), heads
+    if not cores and len(layers) == 1:
         neurons = find_activation(trace, branch.expands[0], branch.project.all_input_nodes[0])
-        return (products[0], neurons) if neurons else None
+        return (layers[0], neurons) if neurons else None
     return None
 
 

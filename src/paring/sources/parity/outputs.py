@@ -76,7 +76,7 @@ def _long_row(source: Source, encoder: TextEncoder, rows: Rows, short: Rows) -> 
 def _each_rows_outputs(network: Network, task: Task, feed: Feed) -> Array:
     """Without those for padding."""
     outputs = network(**_tensors(feed)).numpy()
-    if not task.reads_places:
+    if not task.reads_offsets:
         return objects(outputs)
     pieces = task.outputs.apart(outputs) if task.outputs else [outputs]
     masks = enumerate(feed["attention_mask"] != 0)
