@@ -46,6 +46,7 @@ def _on_cifar(output: Path, threads: int, rivals: Callable[[Path, list], dict[st
     from rivals import onnx_runner
     from teachers import cifar_file, cifar_teacher
 
+    from paring.backends.onnx.backend import OnnxBackend
     from paring.data.rows import read_rows
     from paring.passes.original import export_original
     from paring.sources.opening import open_source
@@ -54,7 +55,7 @@ def _on_cifar(output: Path, threads: int, rivals: Callable[[Path, list], dict[st
     rows, train = (read_rows(cifar_file(part), images=True) for part in ("test", "train"))
     with tempfile.TemporaryDirectory() as scratch:
         file = export_original(
-            open_source(cifar_teacher(), None), predictor.task, predictor.encoder, train, Path(scratch)
+            OnnxBackend(), open_source(cifar_teacher(), None), predictor.task, predictor.encoder, train, Path(scratch)
         ).file
         runners = rivals(file, [predictor.encoder(train).feed([row]) for row in range(300)])
         runners["Paring"] = onnx_runner(output / "model.onnx", threads)
@@ -177,6 +178,7 @@ def ner(threads: int) -> tuple[EmbeddingTable, dict[str, float]]:
     # isort: split
     from rivals import INT8_RIVAL, dynamic_int8, onnx_runner
 
+    from paring.backends.onnx.backend import OnnxBackend
     from paring.data.rows import read_rows
     from paring.passes.original import export_original
     from paring.serve.encoders import run_rows
@@ -185,7 +187,7 @@ def ner(threads: int) -> tuple[EmbeddingTable, dict[str, float]]:
     predictor, rows = paring.load(work / "output", threads=1), read_rows(judged)
     task, rows = predictor.task, rows.take(np.random.default_rng(0).permutation(len(rows))[:1000])
     with tempfile.TemporaryDirectory() as scratch:
-        file = export_original(open_source(NER, None), task, predictor.encoder, rows, Path(scratch)).file
+        file = export_original(OnnxBackend(), open_source(NER, None), task, predictor.encoder, rows, Path(scratch)).file
         wanted = run_rows(task.digesting(onnx_runner(file, threads)[0]), predictor.encoder, rows)
         runners = {
             INT8_RIVAL: dynamic_int8(file, "reduced", threads, per_channel=True, reduce_range=True),

@@ -17,7 +17,6 @@ from paring.passes.original import Original, export_original
 from paring.passes.run import Run
 from paring.pruning.as_asked import Distiller
 from paring.pruning.refit import Refit, _columns
-from paring.pruning.run import Config
 from paring.serve.encoders import run_rows
 from paring.serve.session import Session
 from paring.train.checkpoint import Checkpoint
@@ -29,13 +28,12 @@ JUDGED_ROWS = 2500
 
 def _as_it_was(refit: Refit, going: torch.Tensor, staying: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     kept = _columns(staying, refit._size)
-    return refit._weight[kept].T / refit._spread[kept], torch.zeros(refit._weight.shape[1])
+    return refit._weight[kept].T / refit._deviation[kept], torch.zeros(refit._weight.shape[1])
 
 
 # For each variant, the settings that are patched, and the options that are changed.
 VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "All parts": ({}, {}),
-    "No regrowth": ({"paring.pruning.run.CONFIG": Config(regrown_share=0.0)}, {}),
     "No attention transfer": ({}, {"beta": 0.0}),
     "No refit": ({"paring.pruning.refit.Refit.without": _as_it_was}, {}),
     "No augmentation": ({"paring.train.loader._AUGMENTED_SHARE": 0.0}, {}),
@@ -52,9 +50,9 @@ class Trials:
     def __init__(self, model: Any, data: Any, held_out: Any, options: DistillOptions) -> None:
         self._folder = tempfile.TemporaryDirectory()
         self._options = options
-        self.job: Job = prepare(model, data, held_out, options, None, None)
+        self.job: Job = prepare(model, data, held_out, options)
         job, folder = self.job, Path(self._folder.name)
-        self._original: Original = export_original(job.source, job.task, job.encoder, job.train, folder)
+        self._original: Original = export_original(job.backend, job.source, job.task, job.encoder, job.train, folder)
         self._rows = job.test.take(slice(JUDGED_ROWS))
         self._wanted = run_rows(Session(self._original.file, options.threads), job.encoder, self._rows)
 

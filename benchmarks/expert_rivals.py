@@ -15,13 +15,14 @@ from distillation_parts import plain_run
 from tables import EmbeddingTable
 
 import paring
+from paring.backends.onnx.dispatch import branches_model, feeds_of
+from paring.backends.onnx.profile import session_of
 from paring.ir.counting import count_weights
 from paring.ir.experts import Experts, highest
 from paring.ir.feed_forward import feed_forward_layers
-from paring.ir.network import Network
+from paring.ir.network import Network, to_batch
 from paring.moe import routers
 from paring.moe.as_asked import Splitter
-from paring.moe.dispatch import feeds_of, session_of
 from paring.moe.samples import sample_inputs
 from paring.options import DistillOptions, ExpertOptions
 from paring.passes.job import prepare
@@ -31,7 +32,7 @@ from paring.pruning.as_asked import Distiller
 from paring.serve.encoders import Runner, run_rows
 from paring.serve.session import Session
 from paring.serve.timing import serving_feeds, time_in_turns
-from paring.train.devices import run_network, to_batch, working
+from paring.train.devices import run_network, working
 from paring.train.schedule import Deadline
 
 TIMING_SECONDS = 8
@@ -57,9 +58,11 @@ class Comparison:
     def __init__(self, model: str, data: Path, judged: Path, options: dict[str, Any], most_rows: int) -> None:
         self._scratch = tempfile.TemporaryDirectory()
         self._folder, self._options = Path(self._scratch.name), ExpertOptions(**options)
-        job = prepare(model, data, judged, self._options, None, None)
+        job = prepare(model, data, judged, self._options)
         job = replace(job, test=job.test.take(slice(most_rows)))
-        self._original = export_original(job.source, job.task, job.encoder, job.train, self._folder / "original")
+        self._original = export_original(
+            job.backend, job.source, job.task, job.encoder, job.train, self._folder / "original"
+        )
         self._job = answered(job, self._original.file, 20)
         self._run = plain_run(self._job, self._original, self._folder)
         self._splitter = Splitter(self._run, self._options)
@@ -110,13 +113,12 @@ class Comparison:
     def _layer_gains(self, networks: dict[str, Network]) -> dict[str, float]:
         """For a generator, of the layers that run for each new token."""
         job, dense, counts = self._job, self._splitter.dense, self._splitter.served_tokens()
-        paths = [path for path, count in counts.items() if not dense.caches or count == self._options.batch_size]
+        paths = [path for path, count in counts.items() if not job.task.generates or count == self._options.batch_size]
         rows = job.encoder(job.test.take(slice(32)))
         samples = sample_inputs(dense, [to_batch(rows.feed(next(rows.by_length(1024))))])
         runs = {
             name: session_of(
-                [feed_forward_layers(network)[path] for path in paths],
-                self._folder / "layers.onnx",
+                branches_model([feed_forward_layers(network)[path] for path in paths]),
                 self._options.threads,
             ).all_outputs
             for name, network in networks.items()

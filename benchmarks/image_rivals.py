@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import paring  # before the rivals, as it turns the runtime's telemetry off
+from paring.backends.onnx.backend import OnnxBackend
 
 # isort: split
 from rivals import machine, onnx_runner, static_rivals
@@ -29,7 +30,7 @@ def compare(model: str, output: Path, data: Path, evaluation: Path) -> dict[str,
     rows, labels = with_labels(read_rows(evaluation, images=True), task)
     train = read_rows(data, images=True)
     with tempfile.TemporaryDirectory() as scratch:
-        float_file = export_original(open_source(model, None), task, encoder, train, Path(scratch)).file
+        float_file = export_original(OnnxBackend(), open_source(model, None), task, encoder, train, Path(scratch)).file
         runners = static_rivals(float_file, [encoder(train).feed([row]) for row in range(CALIBRATION_IMAGES)])
         runners["Paring"] = onnx_runner(output / "model.onnx")
         models = {name: runner for name, (runner, _) in runners.items()}

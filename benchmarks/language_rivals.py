@@ -13,6 +13,7 @@ import torch
 from tables import data_folder
 
 import paring
+from paring.backends.onnx.backend import OnnxBackend
 from paring.data.rows import text_rows
 from paring.passes.original import export_original
 from paring.serve.session import Session, file_megabytes
@@ -60,7 +61,7 @@ def compare(name: str, outputs: dict[int, Path], work: Path) -> dict[str, Any]:
         return {it: float(np.exp(nll / tokens)) for it, (nll, tokens) in sums.items()}
 
     if not (float_file := work / "float/model.onnx").exists():
-        export_original(source, task, encoder, rows, float_file.parent)
+        export_original(OnnxBackend(), source, task, encoder, rows, float_file.parent)
     files = {"ORT float": float_file}
     files |= {f"Paring, {bits} bits": folder / "model.onnx" for bits, folder in outputs.items()}
     sessions = {label: Session(file, takes_turns=True) for label, file in files.items()}

@@ -16,10 +16,10 @@ import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
 
 from paring.ir.capture.calling import Flat
+from paring.ir.network import to_batch
 from paring.serve.session import Feed, Session, file_megabytes
 from paring.sources.source import Source
 from paring.tasks.task import model_inputs
-from paring.train.devices import to_batch
 
 INT8_RIVAL = "ORT dynamic int8, per channel, `reduce_range`"
 Runner = tuple[Callable[[Feed], np.ndarray], float]  # and its size in MB

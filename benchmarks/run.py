@@ -49,6 +49,7 @@ def measure(files: Files, output: Path) -> dict[str, Any]:
     import torch
 
     import paring
+    from paring.backends.onnx.backend import OnnxBackend
     from paring.backends.onnx.stock_int8 import write_stock_int8
     from paring.data.rows import read_rows
     from paring.evaluation.verdict import with_labels
@@ -66,7 +67,7 @@ def measure(files: Files, output: Path) -> dict[str, Any]:
     models = {"float": rivals / "model.onnx", "int8": rivals / "int8" / "model.onnx", "paring": output / "model.onnx"}
     if not models["int8"].exists():
         train = read_rows(files.data, **reading, labelled=False)
-        export_original(open_source(files.model, None), task, encoder, train, rivals)
+        export_original(OnnxBackend(), open_source(files.model, None), task, encoder, train, rivals)
         write_stock_int8(
             models["float"], models["int8"], serving_feeds(encoder, train, 1, 300) if files.images else None
         )

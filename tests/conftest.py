@@ -15,7 +15,10 @@ import transformers
 from waiting import until
 
 import paring
+from paring.backends.onnx.backend import OnnxBackend
 from paring.cli import app
+from paring.passes.run import Run
+from paring.serve import timing
 from paring.serve.timing import Speed
 from paring.train.schedule import Schedule, Steps
 from paring.tuning.parent_watch import watching_parent
@@ -26,20 +29,16 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=["cpu", *filter(None, [torch.accelerator.current_accelerator(check_available=True)])], ids=str)
+def device(request):
+    """The CPU, and a GPU if there is one."""
+    return torch.device(request.param)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _brief_timings():
     """No test hangs on a measured time, so none waits for a good one."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name in (
-            "moe.dispatch._SECONDS",
-            "passes.budgets._TIMING_SECONDS",
-            "passes.latency._SECONDS_EACH",
-            "pipeline.checking._MOST_TIMING_SECONDS",
-            "pipeline.evaluate._TIMING_SECONDS",
-        ):
-            patch.setattr(f"paring.{name}", 0.05)
-        patch.setattr("paring.passes.pricing._SECONDS_FOR_A_KERNEL", 0.0)
-        patch.setattr("paring.passes.run.time_serving", times_by_weights)
+    with mock.patch.object(timing, "MOST_SECONDS", 0.02), mock.patch.object(Run, "mean_milliseconds", times_by_weights):
         yield
 
 
@@ -47,14 +46,10 @@ def speed(milliseconds):
     return Speed(1, milliseconds, milliseconds, milliseconds, 1000 / milliseconds, 1)
 
 
-def times_by_weights(sessions, *_):
+def times_by_weights(run, files, seconds):
     """In place of timing files: each weight of a layer takes a nanosecond, or less in integers."""
-
-    def milliseconds(file):
-        floats, integers = models.layer_weights(file)
-        return 1e-6 * (100 + floats + 0.4 * integers)
-
-    return {file: [speed(milliseconds(file))] for file in sessions}
+    weights = map(models.layer_weights, [run.original.file, *files])
+    return [1e-6 * (100 + floats + 0.4 * integers) for floats, integers in weights]
 
 
 @pytest.fixture(scope="session")
@@ -90,10 +85,10 @@ def fixed_steps():
 def faster_by_rank():
     """The tests' models are too small for real timings to rank them the same way on every machine."""
 
-    def timings(sessions, *_):
-        return {candidate: [speed(1 / 2**rank)] for rank, candidate in enumerate(sessions)}
+    def timings(backend, files, *_):
+        return {candidate: [speed(1 / 2**rank)] for rank, candidate in enumerate(files)}
 
-    return lambda: mock.patch("paring.pipeline.checking.time_serving", timings)
+    return lambda: mock.patch.object(OnnxBackend, "time", timings)
 
 
 @pytest.fixture

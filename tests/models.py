@@ -12,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import nn
 
-from paring.backends.onnx.exporter import Exporter
+from paring.backends.onnx.exporter import OnnxExporter
 from paring.ir.capture.program import capture
 from paring.ir.layers import Convolution, Layer
 from paring.quantization.calibrate import calibrate_network
@@ -158,7 +158,7 @@ def captured(model, example=None):
 
 
 def exported(original, network, folder, example=None):
-    return Exporter(original, example or batch(8, 3, 5), "logits").write(network, folder / "model.onnx")
+    return OnnxExporter(original, example or batch(8, 3, 5), "logits").write(network, folder / "model.onnx")
 
 
 def quantize_layers(network, batches, precision=INT8):

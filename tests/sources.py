@@ -8,12 +8,13 @@ import models
 import torch
 import transformers
 
+from paring.backends.onnx.backend import OnnxBackend
 from paring.data.rows import text_rows
 from paring.ir.capture.calling import Flat
+from paring.ir.network import to_batch
 from paring.passes.original import captured, choose_task
 from paring.serve.encoders import run_rows
 from paring.sources.opening import open_source
-from paring.train.devices import to_batch
 
 SMALL = models.SIZES | {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 TEXTS = ["good1 word2", "bad3 word4 word5 word6 word7 good0", " ".join(models.FILLER[:60]), "word9"]
@@ -56,7 +57,7 @@ class Opened:
 
     def captured(self):
         """With the parity check."""
-        return captured(self.source, self.task, self.encoder, self.rows)[0]
+        return captured(OnnxBackend(), self.source, self.task, self.encoder, self.rows)[0]
 
 
 def opened(model, *texts, task=None, max_length=None, **options):

@@ -1,5 +1,8 @@
 """The one error that Paring raises for something the user can fix, and words for those of other libraries."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """Bad input. The message is one line: the rule, the value received and the fix."""
@@ -17,10 +20,29 @@ def how_to_install(error: ImportError) -> str:
     from importlib.metadata import Distribution, requires
     from importlib.util import find_spec
 
-    needed = [it for it in requires("paring") or () if ";" not in it]
+    needed = [requirement for requirement in requires("paring") or () if ";" not in requirement]
     if find_spec("onnxruntime"):  # it may be onnxruntime-gpu, which installing the other would break
         needed = [requirement for requirement in needed if not requirement.startswith("onnxruntime")]
-    lacking = [f'"{it}"' for it in needed if not any(Distribution.discover(name=re.split(r"[<>=]", it)[0]))]
+    lacking = [
+        f'"{package}"' for package in needed if not any(Distribution.discover(name=re.split(r"[<>=]", package)[0]))
+    ]
     if not lacking:
         return str(error)
     return f"This needs more than is installed ({first_line(error)}). Run: pip install {' '.join(lacking)}"
+
+
+def check_format(what: object, version: int, newest: int) -> None:
+    """Of something that a release has stored."""
+    if version > newest:
+        raise InputError(f"{what} has format {version}, and this release reads up to {newest}. Upgrade Paring.")
+
+
+@contextmanager
+def read_as(problem: str, fix: str) -> Iterator[None]:
+    """Turn a stored file's damage into one line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{problem}: {first_line(error)}. {fix}.") from error

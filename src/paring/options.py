@@ -1,15 +1,17 @@
-"""The options of the commands that make a model, with one set of defaults for Python and the command line."""
+"""The options of the commands that make a model. Python's keywords and the command line are both made from these."""
 
+import inspect
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from paring.errors import InputError
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) *([smh])")
 _GROUP_SIZES = (16, 32, 64, 128, 256)
@@ -19,46 +21,82 @@ Command = Literal["compress", "distill", "quantize", "experts"]
 ATTENTION = "attention"  # the --student that Paring designs itself
 
 
+@dataclass(frozen=True)
+class Flag:
+    """Makes an option one of the command line too. `typed` is its type there, if Python takes more."""
+
+    help: str
+    typed: Any = None
+    also: str | None = None  # another name
+
+
+Duration = str | float | None
+Encoding = Annotated[str | None, Flag("The encoding of a text file, such as cp1252 or utf-16; by default UTF-8.")]
+NoHeader = Annotated[bool, Flag("The file's first row is data. Its columns go by number, from 1.")]
+TextColumn = Annotated[
+    str | Sequence[str] | None,
+    Flag("The column of text or images; give it twice for pairs of texts.", list[str] | None, also="--image-column"),
+]
+ServeThreads = Annotated[int | None, Flag("The threads that it will be served with; by default all cores.")]
+Threads = Annotated[int | None, Flag("The threads to train with; by default all cores.")]
+FineTune = Annotated[Duration, Flag("First train the float model on the labels, for this much of --time.", str | None)]
+
+
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    command: ClassVar[Command]
+class MeasuringOptions:
+    """Those of `evaluate`, which every command that makes a model has too."""
 
-    max_drop: float | None = None  # in points of the metric; None takes the metric's own default
-    metric: str | Callable[[Any, Any], float] | None = None
-    strict: bool = False
-    batch_size: int = 1
-    serve_threads: int | None = None
-    max_length: int | None = None
-    target: str | Path | None = None
-    time: str | float | None = "20m"
-    threads: int | None = None
-    device: str | None = None
-    seed: int = 0
-    task: str | None = None
-    revision: str | None = None  # of a model on the hub
-    subfolder: str | None = None
-    text_column: str | Sequence[str] | None = None
-    label_column: str | None = None
-    encoding: str | None = None  # of a text file; None is UTF-8
-    no_header: bool = False
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """The options among a function's arguments."""
-        return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
+    metric: Annotated[
+        str | Callable[[Any, Any], float] | None,
+        Flag("accuracy, macro-f1, recall, auc, agreement, ...; by default the task's own.", str | None),
+    ] = None
+    batch_size: Annotated[int, Flag("The batch size that it will be served at.")] = 1
+    serve_threads: ServeThreads = None
+    revision: Annotated[str | None, Flag("The model's branch, tag or commit on the hub; by default its latest.")] = None
+    subfolder: Annotated[str | None, Flag("The folder within the model's own that holds its files.")] = None
+    text_column: TextColumn = None
+    label_column: Annotated[str | None, Flag("The column of labels, if there is one.")] = None
+    encoding: Encoding = None
+    no_header: NoHeader = False
 
     def __post_init__(self) -> None:
+        self._check_least(batch_size=1, serve_threads=1)
+
+    def _check_least(self, **lowest: int) -> None:
+        for name, least in lowest.items():
+            if (value := getattr(self, name)) is not None and value < least:
+                raise InputError(f"{flag_of(name)} must be at least {least}; got {value}.")
+
+    def _check_among(self, **allowed: Collection[Any]) -> None:
+        for name, values in allowed.items():
+            if (value := getattr(self, name)) is not None and value not in values:
+                raise InputError(f"{flag_of(name)} must be one of {', '.join(map(str, values))}; got {value}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(MeasuringOptions):
+    command: ClassVar[Command]
+
+    max_drop: Annotated[float | None, Flag("The points of quality to give up; 1 with labels.")] = None
+    time: Annotated[Duration, Flag("The time for the whole run, such as 90s, 20m or 1h.", str)] = "20m"
+    max_length: Annotated[int | None, Flag("Cut texts at this many tokens.")] = None
+    threads: Threads = None
+    device: Annotated[str | None, Flag("Where to train; by default a GPU if there is one.")] = None
+    seed: Annotated[int, Flag("Seeds the splits, batches and augmentation.")] = 0
+    task: Annotated[
+        str | None, Flag("What its outputs mean, such as classification or embedding; by default the model's own.")
+    ] = None
+    # In Python only. None of these changes what a run makes of the same encoded rows.
+    tokenizer: Any = field(default=None, compare=False)  # for a module that has none of its own
+    image_processor: Any = field(default=None, compare=False)  # the same
+    checkpoint: str | Path | None = field(default=None, compare=False)  # a folder from which the same call goes on
+    progress: Callable[[str], None] | None = field(default=None, compare=False)  # gets a line on what is going on
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.max_drop is not None and not 0 <= self.max_drop <= 100:
             raise InputError(f"--max-drop is in points, from 0 to 100; got {self.max_drop}.")
-        for name, lowest in (
-            ("batch_size", 1),
-            ("serve_threads", 1),
-            ("threads", 1),
-            ("max_length", 4),
-            ("seed", 0),
-        ):
-            if (value := getattr(self, name)) is not None and value < lowest:
-                raise InputError(f"--{name.replace('_', '-')} must be at least {lowest}; got {value}.")
+        self._check_least(threads=1, max_length=4, seed=0)
         if self.time is not None or type(self).time is not None:
             seconds_of(self.time or 0, "--time")
 
@@ -73,6 +111,10 @@ class Options:
         return {name: value for name in names if (value := getattr(self, name, None)) is not None}
 
     @property
+    def is_strict(self) -> bool:
+        return bool(getattr(self, "strict", False))
+
+    @property
     def needs_labels(self) -> str | None:
         """The option that can't do without labels on the training rows, if there is one."""
         return None
@@ -84,40 +126,51 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class BudgetOptions(Options):
-    speedup: float | None = None
-    latency: float | None = None
-    size: float | None = None
-    memory: float | None = None
+    speedup: Annotated[float | None, Flag("At least this many times as fast, by the mean time.")] = None
+    latency: Annotated[float | None, Flag("The most milliseconds for a batch, as a mean.")] = None
+    size: Annotated[float | None, Flag("The file's most MB.")] = None
+    memory: Annotated[float | None, Flag("The most MB that serving it takes.")] = None
+    target: Annotated[
+        str | Path | None,
+        Flag("The latency table of the machine that will serve it, from `paring profile`.", Path | None),
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, value in self.limits.items():
             if not 0 < value < math.inf:
-                raise InputError(f"--{name.replace('_', '-')} must be more than zero; got {value}.")
+                raise InputError(f"{flag_of(name)} must be more than zero; got {value}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompressOptions(BudgetOptions):
     command = "compress"
 
-    latency_p95: float | None = None
-    no_cascade: bool = False
-    recipe: str | Path | None = None
-    portable: bool = False
-    ray: str | None = None
+    strict: Annotated[bool, Flag("Accept only a proven verdict.")] = False
+    latency_p95: Annotated[float | None, Flag("The most milliseconds for 95% of the batches.")] = None
+    no_cascade: Annotated[bool, Flag("Make one model, with the same time for every row.")] = False
+    recipe: Annotated[str | Path | None, Flag("An earlier output folder, whose recipe is repeated.", Path | None)] = (
+        None
+    )
+    portable: Annotated[bool, Flag("Write standard ONNX operators only.")] = False
+    ray: Annotated[str | None, Flag("The address of a Ray cluster, for the trials of number formats.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeOptions(Options):
     command = "quantize"
 
-    weight_bits: int = 4
-    activation_bits: int | str | None = 8  # "float" or None leaves them as they are
-    group_size: int | None = None  # None: 64 for language models and float activations, else no groups
-    size: float | None = None
-    effort: str | None = None  # None: low at 7 or 8 bits, else high
-    loss_threshold: float = 1e-4
-    fine_tune: str | float | None = None
+    weight_bits: Annotated[int, Flag("From 2 to 8.")] = 4
+    activation_bits: Annotated[int | str | None, Flag("From 2 to 8, or float.", str)] = 8
+    group_size: Annotated[
+        int | None, Flag("Weights that share a scale; 64 in language models, and elsewhere all of an output's.")
+    ] = None
+    size: Annotated[float | None, Flag("The file's MB. Each layer's weight bits are then chosen to fit.")] = None
+    effort: Annotated[
+        str | None, Flag("How much to retrain: none, low, medium or high; by default high, and low at 7 or 8 bits.")
+    ] = None
+    loss_threshold: Annotated[float, Flag("A block's retraining stops at this loss.")] = 1e-4
+    fine_tune: FineTune = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -127,11 +180,7 @@ class QuantizeOptions(Options):
             raise InputError(
                 f"--activation-bits must be a whole number from 2 to 8, or float; got {self.activation_bits}."
             )
-        for name, allowed in (("group_size", _GROUP_SIZES), ("effort", EFFORTS)):
-            if (value := getattr(self, name)) is not None and value not in allowed:
-                raise InputError(
-                    f"--{name.replace('_', '-')} must be one of {', '.join(map(str, allowed))}; got {value}."
-                )
+        self._check_among(group_size=_GROUP_SIZES, effort=EFFORTS)
         if self.size is not None and not self.size > 0:
             raise InputError(f"--size is in MB, and must be more than zero; got {self.size}.")
         if not self.loss_threshold >= 0:
@@ -159,17 +208,25 @@ class DistillOptions(BudgetOptions):
     command = "distill"
     USUAL_SHARE: ClassVar[float] = 0.25
 
-    time: str | float | None = None  # one epoch
-    keep: float | None = None  # None: the usual share, unless something else says how small the student is
-    sparsity: float | str | None = None
-    student: Any = None
-    online: bool = False
-    fine_tune: str | float | None = None
-    alpha: float | None = None  # None: 0.1 with labels, 0 without
-    beta: float = 1.0
-    loss: Callable[[Any, Any], Any] | None = None
-    divergence: Callable[[Any, Any], Any] | None = None
-    parameters: int | None = None
+    time: Annotated[Duration, Flag("The time for the whole run, such as 20m; by default, one epoch.", str | None)] = (
+        None
+    )
+    keep: Annotated[
+        float | None, Flag(f"The share of the weights to keep, embeddings aside; by default {USUAL_SHARE}.")
+    ] = None
+    sparsity: Annotated[
+        float | str | None, Flag("Prune single weights instead: a share such as 0.9, or N:M such as 2:4.", str | None)
+    ] = None
+    student: Annotated[Any, Flag(f"A model to train as the student, or `{ATTENTION}` for a new one.", str | None)] = (
+        None
+    )
+    online: Annotated[bool, Flag("Train the teacher on the labels in the same steps.")] = False
+    fine_tune: FineTune = None
+    alpha: Annotated[float | None, Flag("The labels' share of the loss; 0.1 if there are any.")] = None
+    beta: Annotated[float, Flag("The weight of attention transfer in the loss.")] = 1.0
+    parameters: Annotated[int | None, Flag("The most parameters, with the embeddings.")] = None
+    loss: Callable[[Any, Any], Any] | None = None  # of (outputs, labels), in place of the task's own
+    divergence: Callable[[Any, Any], Any] | None = None  # of (outputs, the teacher's outputs), likewise
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -215,25 +272,31 @@ class DistillOptions(BudgetOptions):
 class ExpertOptions(Options):
     command = "experts"
 
-    active: float = 0.25
-    router: RouterKind = "flat"
-    refine: str | float | None = None  # None: up to a thousand steps, within `time`
-    expert_size: int | None = None  # None: by the tokens in a served batch
+    active: Annotated[float, Flag("The share of the feed-forward neurons that a token runs.")] = 0.25
+    router: Annotated[RouterKind, Flag("flat, tree (coarse to fine) or chain (from layer to layer).", str)] = "flat"
+    refine: Annotated[
+        Duration,
+        Flag("How much of --time to train for, without labels; 0s for none. By default, 1,000 steps.", str | None),
+    ] = None
+    expert_size: Annotated[
+        int | None, Flag("The neurons in an expert, from 16 to 256; by default 32 for few tokens a call, else 128.")
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 < self.active <= 1:
             raise InputError(f"--active is a share of the neurons, over 0 and at most 1; got {self.active}.")
-        for name, allowed in (("router", get_args(RouterKind)), ("expert_size", (None, *_GROUP_SIZES))):
-            if (value := getattr(self, name)) not in allowed:
-                names = ", ".join(map(str, filter(None, allowed)))
-                raise InputError(f"--{name.replace('_', '-')} must be one of {names}; got {value}.")
+        self._check_among(router=get_args(RouterKind), expert_size=_GROUP_SIZES)
         if self.seconds <= self.refine_seconds < math.inf:
             raise InputError(f"--refine is a part of --time, so it must be under {self.time}; got {self.refine}.")
 
     @property
     def refine_seconds(self) -> float:
         return math.inf if self.refine is None else seconds_of(self.refine, "--refine", may_be_zero=True)
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def seconds_of(duration: str | float, option: str, may_be_zero: bool = False) -> float:
@@ -247,3 +310,19 @@ def seconds_of(duration: str | float, option: str, may_be_zero: bool = False) ->
     if not 0 <= seconds < math.inf or not (seconds or may_be_zero):
         raise InputError(f"{option} must be {'at least' if may_be_zero else 'more than'} zero; got {duration}.")
     return seconds
+
+
+def takes_options(options_type: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """Has a function's signature show these options in place of its `*args` and `**keywords`."""
+
+    def with_signature(function: _Function) -> _Function:
+        own = inspect.signature(function)
+        named = [
+            given for given in own.parameters.values() if given.kind not in (given.VAR_POSITIONAL, given.VAR_KEYWORD)
+        ]
+        vars(function)["__signature__"] = own.replace(
+            parameters=[*named, *inspect.signature(options_type).parameters.values()]
+        )
+        return function
+
+    return with_signature

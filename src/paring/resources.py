@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_CPUS = Path("/sys/devices/system/cpu")
+MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+CPUS = Path("/sys/devices/system/cpu")
 
 
 def core_limit() -> int | None:
@@ -49,16 +49,16 @@ def _groups(controller: str) -> Iterator[Path]:
 
     A container may see its own group at the top, and then none of the others exist.
     """
-    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
+    for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else ():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):  # v2 has one tree, and v1 one for each
-            top, group = _CGROUPS / controller if controllers else _CGROUPS, Path(name.lstrip("/"))
+            top, group = CGROUPS / controller if controllers else CGROUPS, Path(name.lstrip("/"))
             yield from (top / part for part in (group, *group.parents))
 
 
 def _physical_cores(cpus: set[int]) -> int:
     """Two hardware threads of one core multiply matrices no faster than one."""
     try:
-        return len({(_CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in cpus})
+        return len({(CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in cpus})
     except OSError:
         return len(cpus)

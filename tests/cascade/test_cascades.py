@@ -14,7 +14,9 @@ import torch
 import transformers
 
 import paring
+from paring.backends.onnx.backend import OnnxBackend
 from paring.cascade.first_stage import CONFIG
+from paring.serve.timing import Speed
 
 STEPS = {"labelling": 12, "first stage": 120, "last steps": 10, "steps": 2, "batches to prune": 100, "calibrates": 0}
 OPTIONS = {"time": "1h", "max_drop": 3}
@@ -131,3 +133,18 @@ def test_if_the_whole_model_in_integers_fails_its_unsure_rows_go_on_to_float(
     assert report.quality.holds
     assert (report.stages[0].name, report.stages[-1].name) == ("convolutions", "float, exact savings")
     assert report.stages[0].share > 0.5
+
+
+def test_a_speedup_that_is_met_gives_the_mildest_such_model_and_strict_accepts_a_proven_one(
+    classifier_folder, review_files, fixed_steps, monkeypatch
+):
+    def by_weights(backend, files, *_):
+        weights = {key: models.layer_weights(file) for key, file in files.items()}
+        means = {key: 1e-6 * (floats + 0.4 * integers) for key, (floats, integers) in weights.items()}
+        return {key: [Speed(1, mean, mean, mean, 1000 / mean, 1)] for key, mean in means.items()}
+
+    monkeypatch.setattr(OnnxBackend, "time", by_weights)
+    with fixed_steps(STEPS):
+        report = paring.compress(classifier_folder, *review_files, speedup=2, strict=True, **OPTIONS).report
+    assert (report.compressed.name, report.verdict, report.unmet) == ("int8", "proven", None)
+    assert report.speedup >= 2

@@ -9,8 +9,7 @@ import pytest
 import torch
 import transformers
 
-from paring.backends.onnx.cascade import write_cascade, write_stage
-from paring.backends.onnx.exporter import Exporter
+from paring.backends.onnx.exporter import OnnxExporter
 from paring.ir.capture.program import capture
 from paring.ir.cascade import Cascade, Gate
 from paring.ir.first_stage import FirstStage
@@ -31,7 +30,7 @@ WEIGHTS = [(1.3, 0.0), (0.8, 0.3), (1.0, 0.0)]
 
 def first_stage(by_token):
     stage = FirstStage(FirstStageSizes(len(models.VOCABULARY), 16, 2, 3, by_token, pairs=False))
-    stage.words.codes.random_(-127, 127)
+    stage.words.integers.random_(-127, 127)
     stage.words.scale.fill_(0.01)
     return stage.eval()
 
@@ -79,9 +78,9 @@ def made(request, tmp_path_factory):
     answering = (margins >= thresholds).argmax(1)
     exits = [Exit(*weights, threshold) for weights, threshold in zip(WEIGHTS, thresholds, strict=True)]
     cascade = Cascade(stages, exits, Gate(kind, deciding if kind == "tags" else None))
-    exporter = Exporter(network, example, "logits")
-    files = [write_stage(exporter, stage, folder / f"{number}.onnx") for number, stage in enumerate(stages)]
-    file = write_cascade(cascade, files, folder / "model.onnx")
+    exporter = OnnxExporter(network, example, "logits")
+    files = [exporter.write(stage, folder / f"{number}.onnx") for number, stage in enumerate(stages)]
+    file = exporter.write_cascade(cascade, files, folder / "model.onnx")
     assert set(answering) == {0, 1, 2}
     return cascade, file, batch, rows, [each[stage] for each, stage in zip(logits, answering, strict=True)], files
 

@@ -19,8 +19,8 @@ from paring.data.header import FileOptions
 from paring.data.parts import Part, read_parts
 from paring.options import Options
 from paring.passes.job import prepare
-from paring.serve.results import Results
 from paring.tasks import Embedding
+from paring.tuning.history import Results
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 TEXTS = ["good1 word1", "bad1 word2 word3", "good2"]

@@ -146,7 +146,7 @@ def test_a_nan_sample_is_named():
 def test_a_large_file_is_sampled_evenly_in_its_order_within_a_bounded_memory(tmp_path, monkeypatch):
     (tmp_path / "rows.txt").write_text("".join(f"{number}\n" for number in range(100_000)))
     assert len(files.read_sample(tmp_path / "rows.txt")) == 100_000
-    monkeypatch.setattr(files, "_SAMPLE_BYTES", 400_000)
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 400_000)
     sample = files.read_sample(tmp_path / "rows.txt")
     numbers = sample.text.astype(int)
     assert 150_000 < sample.memory_usage(deep=True).sum() <= 400_000

@@ -17,7 +17,7 @@ def reviews(count, seed=0):
 
 
 def job_of(folder, data, given, options=None):
-    return prepare(folder, data, given, options or CompressOptions(), None, None)
+    return prepare(folder, data, given, options or CompressOptions())
 
 
 def test_duplicates_count_once(classifier_folder):
@@ -42,8 +42,8 @@ def test_cut_texts_are_counted(classifier_folder):
 
 
 def test_rows_sampled_from_large_files_are_counted(classifier_folder, review_files, monkeypatch):
-    monkeypatch.setattr("paring.data.files._SAMPLE_BYTES", 80_000)
-    monkeypatch.setattr("paring.data.split._MOST_GIVEN_ROWS", 150)
+    monkeypatch.setattr("paring.data.files.SAMPLE_BYTES", 80_000)
+    monkeypatch.setattr("paring.data.split.MOST_GIVEN_ROWS", 150)
     said = evidence(job_of(classifier_folder, *review_files), 150)
     assert "Of the 1,500 rows of train.csv, a random sample" in said
     assert "Of the 400 rows of eval.csv, a random sample of 150" in said

@@ -58,21 +58,57 @@ def test_blocks_are_found_and_export_to_the_same_answers(make, neurons, first_on
         assert_same_answers(lambda **given: models.run_file(file, given), model, inputs)
 
 
-def test_attention_with_a_position_bias_is_left_whole_and_named():
-    config = transformers.MPNetConfig(**models.BERT_SIZES)
-    model = models.stirred(transformers.MPNetForSequenceClassification(config))
+class CausalBlock(models.HandWrittenBlock):
+    """With a layer scale."""
+
+    def __init__(self, width, heads):
+        super().__init__(width, heads)
+        self.gain = nn.Parameter(torch.rand(width))
+
+    def forward(self, x, padding):
+        parts = self.c(self.a(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        context = nn.functional.scaled_dot_product_attention(*parts, is_causal=True)
+        x = x + self.gain * self.d(context.transpose(1, 2).flatten(2))
+        return x + self.f(self.e(self.b(x)).relu()) * 0.3
+
+
+def classifier(family, **settings):
+    config = getattr(transformers, f"{family}Config")(**models.BERT_SIZES | settings)
+    return getattr(transformers, f"{family}ForSequenceClassification")(config)
+
+
+@pytest.mark.parametrize(
+    ("make", "units"),
+    [
+        (lambda: classifier("Qwen3", num_key_value_heads=2, head_dim=24, use_cache=False), 2),
+        (lambda: classifier("StableLm", num_key_value_heads=4, use_cache=False), 4),
+        (
+            lambda: classifier(
+                "ModernBert", local_attention=8, cls_token_id=2, sep_token_id=3, bos_token_id=2, eos_token_id=3
+            ),
+            4,
+        ),
+        (lambda: models.HandWritten(CausalBlock), 4),
+    ],
+    ids=["shared-keys", "partly-rotary", "window", "causal"],
+)
+def test_other_kinds_of_attention_are_the_same_block(make, units, tmp_path):
+    model = models.stirred(make())
+    network = models.captured(model)
+    assert [layer.units for layer, _ in network.sublayers() if layer.attends] == [units] * 2
+    file = models.exported(network, network, tmp_path)
+    for inputs in (models.batch(17, 2, 9), models.batch(1)):
+        assert_same_answers(network, model, inputs)
+        assert_same_answers(lambda **given: models.run_file(file, given), model, inputs)
+
+
+def test_attention_of_an_unknown_form_is_left_whole_and_named():
+    model = models.stirred(
+        classifier("DebertaV2", relative_attention=True, pos_att_type=["c2p"], pooler_hidden_size=96)
+    )
     network = models.captured(model)
     assert [layer.attends for layer, _ in network.sublayers()] == [False, False]
     assert any("layer.0.attention" in note and "not pruned" in note for note in network.untouched)
-    assert_same_answers(network, model, models.batch(17, 2, 9))
-
-
-def test_causal_grouped_query_attention_is_left_whole_and_named():
-    config = transformers.LlamaConfig(**models.BERT_SIZES, num_key_value_heads=2, use_cache=False)
-    model = models.stirred(transformers.LlamaForSequenceClassification(config))
-    network = models.captured(model)
-    assert not any(layer.attends for layer, _ in network.sublayers())
-    assert any("not pruned" in note for note in network.untouched)
     assert_same_answers(network, model, models.batch(17, 2, 9))
 
 

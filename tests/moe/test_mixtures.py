@@ -4,16 +4,18 @@ from dataclasses import replace
 import models
 import pytest
 import torch
-from onnx import load
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from paring.backends.onnx.dispatch import branches_model, set_fused
 from paring.backends.onnx.experts import can_fuse
+from paring.backends.onnx.profile import session_of
+from paring.ir.capture.feed_forward import lift_feed_forwards
 from paring.ir.experts import Neurons
-from paring.ir.feed_forward import FeedForward, feed_forward_layers, lift_feed_forwards
+from paring.ir.feed_forward import feed_forward_layers
 from paring.ir.layers import Layer, Linear
+from paring.ir.sublayer import FeedForward
 from paring.moe.convert import share_out, split_network
-from paring.moe.dispatch import session_of, set_fused
 from paring.moe.grouping import balanced
 from paring.moe.skips import make_up_for_skips
 from paring.moe.split import SplitConfig, split_layer
@@ -141,7 +143,7 @@ def test_in_eval_mode_torch_skips_the_work_and_gives_the_same():
         ("gelu", False, "flat", Precision(8, 8, 16)),
     ],
 )
-def test_the_runtime_gives_what_torch_does(activation, gated, router, precision, fused, tmp_path):
+def test_the_runtime_gives_what_torch_does(activation, gated, router, precision, fused):
     layer = dense_layer(activation, gated)
     experts = split(layer, router, fused=fused)
     experts.rest = Linear(torch.randn_like(experts.rest.weight))
@@ -149,8 +151,8 @@ def test_the_runtime_gives_what_torch_does(activation, gated, router, precision,
         holder = models.captured(nn.Linear(32, 32), {"input": torch.randn(3, 32)})
         holder.body.linear_weight = layer
         calibrate_network(holder, [{"input": torch.randn(500, 32)}], dict.fromkeys(holder.find(Layer), precision))
-    session = session_of([layer], tmp_path / "layer.onnx", 1)
-    operators = {node.op_type for node in load(tmp_path / "layer.onnx").graph.node} & {"MoE", "QMoE"}
+    session = session_of(model := branches_model([layer]), 1)
+    operators = {node.op_type for node in model.graph} & {"MoE", "QMoE"}
     assert operators == ({"QMoE" if precision else "MoE"} if fused and can_fuse(layer) else set())
     assert can_fuse(layer) == (precision != Precision() and (activation, gated) != ("gelu", True))
     for inputs in (torch.randn(1, 32), torch.randn(70, 32)):

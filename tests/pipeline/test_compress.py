@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import paring
-from paring.pipeline import checking
+from paring.backends.onnx.backend import OnnxBackend
 from paring.pruning.to_the_floor import Pruning
 from paring.serve.recipe import Recipe
 from paring.serve.timing import Speed
@@ -67,10 +67,10 @@ def test_checking_stops_at_the_first_miss_and_falls_back(classifier_folder, revi
 
 
 def test_a_slower_model_is_never_handed_over(monkeypatch, tmp_path):
-    def timings(sessions, *_):
-        return {file: [Speed(1, 1.0 + rank, 1.0, 1.0, 1.0, 1)] for rank, file in enumerate(sessions)}
+    def timings(backend, files, *_):
+        return {file: [Speed(1, 1.0 + rank, 1.0, 1.0, 1.0, 1)] for rank, file in enumerate(files)}
 
-    monkeypatch.setattr(checking, "time_serving", timings)
+    monkeypatch.setattr(OnnxBackend, "time", timings)
     convolutions = [part for _ in range(5) for part in (nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(inplace=True))]
     model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(1024, 10))
     images = torch.randn(100, 16, 8, 8)

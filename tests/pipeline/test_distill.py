@@ -16,8 +16,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import paring
-from paring.backends.latency_table import KINDS, LatencyTable, Timing
-from paring.backends.onnx import profile
+from paring.backends.latency_table import KINDS, LatencyTable, Timing, profiled_sizes
 from paring.ir.layers import Linear
 from paring.passes import pricing
 from paring.passes.job import prepare
@@ -29,7 +28,7 @@ from paring.train.schedule import Schedule
 
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
-    monkeypatch.setattr(distilling, "_FEWEST_STEPS", 150)
+    monkeypatch.setattr(distilling, "FEWEST_STEPS", 150)
 
 
 def trained(model, inputs, labels, steps=80):
@@ -132,7 +131,7 @@ def test_a_self_attention_student_learns_from_a_convolutional_teacher_and_is_pru
 
 
 def test_a_fresh_student_of_the_users_own_learns_beside_an_online_teacher(pictures, tmp_path, monkeypatch):
-    monkeypatch.setattr(distilling, "_FEWEST_STEPS", 600)
+    monkeypatch.setattr(distilling, "FEWEST_STEPS", 600)
 
     class Student(nn.Module):
         def __init__(self):
@@ -273,7 +272,7 @@ def test_the_users_loss_trains_on_the_labels(points):
 
 @pytest.mark.parametrize("own", [False, True])
 def test_a_language_model_is_cut_or_taught_to_another_and_generates(own, tmp_path, monkeypatch):
-    monkeypatch.setattr(distilling, "_FEWEST_STEPS", 20)
+    monkeypatch.setattr(distilling, "FEWEST_STEPS", 20)
     options = {"student": models.language_model("gpt2")} if own else {"keep": 0.5}
     teacher, texts = models.language_model("llama"), models.reviews(400)[0]
     result = paring.distill(teacher, texts, tokenizer=models.language_tokenizer(), max_length=32, **options)
@@ -289,7 +288,7 @@ def test_a_language_model_is_cut_or_taught_to_another_and_generates(own, tmp_pat
 
 
 def test_a_machine_is_profiled_without_torch_and_no_other_file_is_overwritten(tmp_path, command):
-    script = "import sys, paring.backends.onnx.profile as p; p._SECONDS_EACH = 0; sys.modules['torch'] = None\n"
+    script = "import sys, paring.serve.timing as timing; timing.MOST_SECONDS = 0; sys.modules['torch'] = None\n"
     script += "from paring.cli.app import main; main()"
     subprocess.run([sys.executable, "-c", script, "profile", "-o", tmp_path / "t.json"], check=True)
     kernels = {
@@ -303,12 +302,12 @@ def test_a_machine_is_profiled_without_torch_and_no_other_file_is_overwritten(tm
 
 def test_a_targets_table_sets_the_prices(pictures, tmp_path):
     def prices(slow):
-        works = [work for kind in KINDS for integer in (False, True) for work in profile.profiled_sizes(kind, integer)]
+        works = [work for kind in KINDS for integer in (False, True) for work in profiled_sizes(kind, integer)]
         timings = [Timing(it, (1e-6 if it.kind == slow else 1e-9) * it.amounts()[1]) for it in works]
         LatencyTable("another", timings).write(tmp_path / "t.json")
-        job = prepare(*pictures[:2], None, paring.options.Options(target=tmp_path / "t.json"), None, None)
-        network = captured(job.source, job.task, job.encoder, job.train)[0]
-        return [it.per_unit for it in pricing.Latency(network, job, tmp_path, False, Schedule())(network).values()]
+        job = prepare(*pictures[:2], None, paring.options.CompressOptions(target=tmp_path / "t.json"))
+        network = captured(job.backend, job.source, job.task, job.encoder, job.train)[0]
+        return [it.per_unit for it in pricing.Latency(network, job, False, Schedule())(network).values()]
 
     first, second = 6 * 6 * 3 * 9 + 3 * 3 * 256 * 9, 3 * 3 * 64 * 9
     assert prices("convolution") == pytest.approx([1e-6 * first, 1e-6 * second + 3e-9], rel=1e-3)

@@ -44,7 +44,7 @@ def test_the_command_splits_a_classifier_without_a_gradient_step_and_the_folder_
 
 
 def test_refining_brings_a_plain_stack_closer_to_the_dense_one(monkeypatch):
-    monkeypatch.setattr("paring.moe.as_asked._USUAL_STEPS", 600)
+    monkeypatch.setattr("paring.moe.as_asked.USUAL_STEPS", 600)
     model, rows = models.perceptron(16, 128, 64, 128, 8), torch.randn(3000, 16)
     computed, refined = (paring.to_experts(model, rows, router="tree", refine=it) for it in (0, None))
     fresh = torch.randn(500, 16)

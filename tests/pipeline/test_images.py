@@ -166,3 +166,22 @@ def test_subfolders_that_are_no_classes_are_no_labels_and_compress_takes_a_visio
     report = paring.compress(model, photos, image_processor=processor, time="15s", max_drop=50).report
     assert report.quality.metric == "agreement"
     assert report.candidates[-1].quality.closeness["KL divergence, nats"] < 1
+
+
+@pytest.mark.parametrize("task", [None, "embedding"])
+def test_an_image_embedder_is_pruned_and_gives_its_pooled_output(task, device, tmp_path):
+    config = transformers.Dinov2Config(hidden_size=48, num_hidden_layers=2, num_attention_heads=4, image_size=28)
+    model = models.stirred(transformers.Dinov2Model(config))
+    processor = transformers.BitImageProcessorPil(size={"shortest_edge": 32}, crop_size={"height": 28, "width": 28})
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "model")
+    noise = np.random.default_rng(0).integers(256, size=(200, 40, 40, 3), dtype=np.uint8)
+    images = list(map(Image.fromarray, noise))
+    result = paring.distill(tmp_path / "model", images, keep=0.9, time="1s", task=task, device=str(device))
+    folder, pixels = result.save(tmp_path / "out"), processor(images[:20], return_tensors="pt")
+    assert result.report.task == "image-embedding"
+    assert {layer.unit for layer in result.report.layers} == {"heads", "neurons"}
+    assert any(layer.after < layer.before for layer in result.report.layers)
+    vectors, wanted = paring.load(folder).predict(images[:20]), model(**pixels).pooler_output.detach()
+    assert torch.cosine_similarity(torch.from_numpy(vectors), wanted).mean() > 0.95
+    np.testing.assert_allclose(paring.load_torch(folder)(**pixels).detach(), vectors, atol=1e-3)

@@ -15,7 +15,6 @@ import transformers
 
 import paring
 from paring.data.rows import text_rows
-from paring.ir.decoding import Attention, RmsNorm, Rotary
 from paring.serve.generation import Sampling
 from paring.serve.prompts import in_pieces
 
@@ -80,11 +79,6 @@ def test_the_originals_perplexity_is_that_of_transformers(made):
     assert quality.original == pytest.approx(model(passages, labels=passages).loss.exp().item(), rel=1e-4)
     assert quality.drop == pytest.approx(100 * (quality.compressed / quality.original - 1))
     assert abs(quality.drop) < 10
-
-
-def test_a_decoders_attention_norms_and_rotary_positions_are_found(made):
-    counts = [len(made[1].model.find(kind)) for kind in (Attention, RmsNorm, Rotary)]
-    assert counts == {"llama": [2, 5, 4], "gpt2": [2, 0, 0]}[made[0].config.model_type]
 
 
 def test_tied_weights_are_stored_once(made):
@@ -160,3 +154,26 @@ def test_compress_gives_a_language_model_the_narrowest_weights_that_hold(text_fi
     assert report.compressed.name == names[-1]
     sizes = [candidate.megabytes for candidate in report.candidates]
     assert sizes == sorted(set(sizes), reverse=True)
+
+
+def test_a_portable_language_model_has_standard_operators_and_generates(text_file, later_is_faster, tmp_path):
+    model, tokenizer = models.language_model("llama"), models.language_tokenizer()
+    result = paring.compress(
+        model, text_file, tokenizer=tokenizer, max_length=24, max_drop=30, time="1s", portable=True
+    )
+    folder = result.save(tmp_path / "o")
+    assert result.report.compressed.name == "int8"
+    assert {node.domain for node in onnx.load(folder / "model.onnx").graph.node} == {""}
+    wanted, given = model(ids_of(PROMPT)).logits[0, -1].detach(), paring.load(folder).outputs(PROMPT)[0]
+    assert np.corrcoef(wanted, given)[0, 1] > 0.98
+    assert len(paring.load(folder).generate(PROMPT, max_new_tokens=4).split()) == 4
+
+
+def test_a_distilled_language_model_has_a_smaller_cache_and_generates_as_it_does_in_torch(text_file, device, tmp_path):
+    model, tokenizer = models.language_model("gpt2"), models.language_tokenizer()
+    options = {"tokenizer": tokenizer, "max_length": 24, "device": str(device)}
+    folder = paring.distill(model, text_file, keep=0.1, time="1s", **options).save(tmp_path / "o")
+    assert sum(cache.shape[1] for cache in onnxruntime.InferenceSession(folder / "model.onnx").get_inputs()[2:]) < 16
+    whole = ids_of(PROMPT + paring.load(folder).generate(PROMPT, max_new_tokens=5))
+    logits = paring.load_torch(folder)(input_ids=whole, attention_mask=torch.ones_like(whole))[0, 3:-1]
+    assert logits.argmax(1).tolist() == whole[0, 4:].tolist()

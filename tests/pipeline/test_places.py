@@ -111,7 +111,7 @@ def test_labelled_words_are_judged_by_entity_f1_and_a_miscounted_row_is_named(ta
 
 
 def test_an_answerer_is_cut_and_finds_answers_in_contexts_past_its_length(answerer, tmp_path, monkeypatch):
-    monkeypatch.setattr("paring.pruning.as_asked._FEWEST_STEPS", 60)
+    monkeypatch.setattr("paring.pruning.as_asked.FEWEST_STEPS", 60)
     result = paring.distill(answerer, questions(500, 1), keep=0.5)
     assert (result.report.task, result.report.quality.metric) == ("answers", "f1")
     assert result.report.quality.compressed > 95

@@ -121,7 +121,7 @@ def test_a_dry_run_writes_nothing_and_a_job_too_large_for_the_memory_is_refused(
 def test_a_portable_file_has_standard_operators_and_the_same_answers(name, tmp_path):
     from models import quantize_layers
 
-    from paring.backends.onnx.exporter import Exporter
+    from paring.backends.onnx.exporter import OnnxExporter
 
     class Residual(torch.nn.Sequential):
         def forward(self, input):
@@ -134,7 +134,7 @@ def test_a_portable_file_has_standard_operators_and_the_same_answers(name, tmp_p
             {"input": torch.randn(3, 8, 6, 6)},
         )
     network = models.captured(model, batch)
-    exporter, outputs, domains = Exporter(network, batch, "logits"), [], []
+    exporter, outputs, domains = OnnxExporter(network, batch, "logits"), [], []
     quantize_layers(network, [batch])
     for exporter.portable in (False, True):
         outputs.append(models.run_file(file := exporter.write(network, tmp_path / "model.onnx"), batch))

@@ -25,7 +25,7 @@ METHODS = {
 @pytest.fixture
 def job(monkeypatch):
     monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN", 0.0)
-    monkeypatch.setattr("paring.pruning.as_asked._FEWEST_STEPS", 150)
+    monkeypatch.setattr("paring.pruning.as_asked.FEWEST_STEPS", 150)
     monkeypatch.setattr("paring.pipeline.formats.BITS_FOR_A_SIZE", ())  # so that a size needs a cut on any machine
     return models.perceptron(16, 128, 128, 128, 4), torch.randn(1000, 16)
 
@@ -74,7 +74,7 @@ def test_nothing_is_reused_after_a_change(changed, job, tmp_path, monkeypatch):
         interrupted("quantize", *job, at="never", checkpoint=tmp_path, **options)
         found = spent[-1].fact("mark")
         tmp_path.mkdir(exist_ok=True)
-        spent[-1].keep({}, mark=True)
+        spent[-1].save({}, mark=True)
         return found
 
     assert (run(), run()) == (None, True)
@@ -90,53 +90,49 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
         assert any((tmp_path / "kept").iterdir())
 
 
-TEAM = """
-import json, os, sys, torch, models
-from contextlib import closing
+WORKERS = """
+import json, torch, models
+from functools import partial
 from paring.data.rows import read_rows
 from paring.serve.encoding import TextEncoder, TextInputs
 from paring.tasks import Classification
-from paring.train.loader import Lessons
-from paring.train.devices import mixed_precision
+from paring.train.data_parallel import joined, on_all_workers
+from paring.train.loader import TeacherLoader
+from paring.train.loop import train
+from paring.train.schedule import Steps
 from paring.train.teacher import Teacher
-from paring.train.data_parallel import Team, joined
 
-def gradient(student, batches):
+def direction(student, loader, steps, progress):
+    momentum = train(student, loader, loader.teacher.loss, rate=lambda _: 0.0, steps=steps, progress=progress)
+    flat = torch.cat([momentum[weight].flatten() for weight in student.parameters() if weight in momentum])
+    return flat / flat.norm()
+
+def gradient(student, loader):
     student.zero_grad()
-    batch = next(batches)
-    with mixed_precision(student.device):
-        loss = batches.teacher.loss(student, batch)
-    loss.backward()
+    loader.teacher.loss(student, next(loader)).backward()
+    return torch.cat([weight.grad.flatten() for weight in student.parameters() if weight.grad is not None])
 
-def flat(student):
-    return torch.cat([it.grad.flatten() for it in student.parameters() if it.grad is not None])
-
-with joined(torch.device("cpu")):
+with joined("cpu"):
     original, rows = models.captured(models.bert()), read_rows(models.reviews(300)[0])
     inputs = TextInputs(["input_ids", "attention_mask"], 30, 0, False, False)
     encoder = TextEncoder(models.tokenizer().backend_tokenizer, inputs)
     teacher, student = Teacher(original, Classification(), [models.batch(*range(3, 20))]), original.copy()
-    teacher.enrol(student)
-    ours, same = (Lessons(teacher, rows, encoder, 0) for _ in range(2))
-    team, theirs = Team.of(student, ours), same.for_another_process()(1, student.device)
-    models.stirred(student)  # as a step would: the other process must get these weights
-    team.begin_step()
-    gradient(student, ours)
-    own = flat(student)
-    team.end_step()
-    together = flat(student)
-    gradient(student, theirs)
-    alone = (own + flat(student)) / 2
-    print(json.dumps([float((it - alone).norm() / alone.norm()) for it in (together, own)]))
+    teacher.attach(student)
+    models.stirred(student)  # the other process must get these weights
+    ours, same = (TeacherLoader(teacher, rows, encoder, 0) for _ in range(2))
+    together = on_all_workers(partial(direction, student), ours, Steps(1), lambda _: None)
+    theirs = same.for_another_process()(1, student.device)
+    own, other = gradient(student, same), gradient(student, theirs)
+    print(json.dumps([float((together - each / each.norm()).norm()) for each in (own + other, own)]))
 """
 
 
 def test_two_processes_make_the_step_that_one_would_on_both_their_batches(tmp_path):
-    (tmp_path / "team.py").write_text(TEAM)
+    (tmp_path / "workers.py").write_text(WORKERS)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     settings = {"PYTHONPATH": str(Path(models.__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
-        [*launch, "--nproc-per-node=2", tmp_path / "team.py"],
+        [*launch, "--nproc-per-node=2", tmp_path / "workers.py"],
         env=os.environ | settings,
         capture_output=True,
         text=True,
@@ -144,4 +140,4 @@ def test_two_processes_make_the_step_that_one_would_on_both_their_batches(tmp_pa
     )
     assert done.returncode == 0, done.stderr[-3000:]
     together, own = json.loads(done.stdout.splitlines()[-1])
-    assert together < 1e-4 < 0.01 < own
+    assert together < 0.02 < 0.1 < own

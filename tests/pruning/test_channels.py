@@ -9,12 +9,14 @@ from torch.nn import functional
 from paring.ir.capture.program import capture, recapture
 from paring.ir.counting import count_weights
 from paring.ir.layers import Convolution
-from paring.passes.prices import Price, cost_of
+from paring.passes.prices import cost_of
 from paring.passes.pricing import weight_prices
 from paring.pruning.importance import observe
-from paring.pruning.momentum import Pruner
-from paring.sources.decoder import Decoder
+from paring.pruning.momentum import drop, regrow
+from paring.pruning.reserve import Reserve
 from paring.sources.edits import put_together, take_apart
+from paring.tasks.classification import Classification
+from paring.train.teacher import Teacher
 
 
 def block(inputs, outputs, reach=3, **settings):
@@ -87,9 +89,9 @@ def pricing(network):
     return weight_prices(network, tables=False)
 
 
-def cut(network, share, batches, **regrowth):
-    moments = observe(network, batches, torch.Generator().manual_seed(0))
-    Pruner(network).drop(moments, pricing(network), share * cost_of(network, pricing), **regrowth)
+def cut(network, share, batches):
+    statistics = observe(network, Classification(), batches, torch.Generator().manual_seed(0))
+    return drop(network, Reserve.of(network), statistics, pricing(network), share * cost_of(network, pricing))
 
 
 def error(network, original, inputs):
@@ -142,45 +144,38 @@ def test_of_twin_channels_one_is_kept_and_the_refit_does_the_work_of_both(groups
     assert error(network, original, batches[0]) < 0.1
 
 
-def test_channels_with_the_most_momentum_regrow_in_the_bundle_that_has_it():
-    original = models.captured(models.perceptron(8, 64, 64, 3), {"input": torch.randn(3, 8)})
-    network, (first, second) = original.copy(), original.channel_groups()
-    readers = [network.coupling.readers_of(it.name)[0] for it in (first, second)]
-    layer = getattr(network.body, readers[0])
-    layer.weight.data[:, 5] = 0
-    momenta = {readers[0]: torch.ones(64, 64), readers[1]: torch.full((3, 64), 1e-6)}
-    momenta[readers[0]][:, 5] = 100
-    moments = observe(network, [{"input": torch.randn(256, 8)}], torch.Generator().manual_seed(0))
-    plain = network.copy()
-    prices = dict.fromkeys((first, second), Price(0, 0, 1))
-    Pruner(plain).drop(moments, prices, 48)
-    Pruner(network).drop(moments, prices, 48, 0.7, momenta)
-    assert [a.units - b.units for a, b in zip(network.channel_groups(), plain.channel_groups(), strict=True)] == [16, 0]
-    useless = next(original.parameters())[5]
-    assert [bool((next(it.parameters()) == useless).all(1).any()) for it in (plain, network)] == [False, True]
+@pytest.mark.parametrize("make", [Residual, Concatenated, Depthwise, grouped])
+def test_channels_of_an_earlier_cut_regrow_within_the_budget_and_change_no_answer(make, device):
+    original = models.captured(models.with_statistics(make()), images()).to(device)
+    batches = [{"x": images(32)["x"].to(device)} for _ in range(2)]
+    network, teacher = original.copy(), Teacher(original, Classification(), batches)
+    reserve = cut(network, 0.3, batches)
+    for parameter in network.parameters():  # as training would
+        parameter.data *= 1.02
+    before, budget = network.copy(), 0.9 * cost_of(original, pricing)
+    shares = {group.name: 1.0 for group in network.channel_groups()}
+    regrow(network, reserve, shares, pricing, budget, list(map(teacher.label, batches)), teacher.loss)
+    assert cost_of(before, pricing) < cost_of(network, pricing) <= budget
+    assert error(network, before, batches[0]) < 1e-4
 
 
-@pytest.mark.parametrize(("family", "sizes"), [("llama", {(4, 16, 2), (160, 1, 1)}), ("gpt2", {(256, 1, 1)})])
-def test_a_decoders_gated_neurons_and_shared_heads_are_cut_and_its_cache_still_works(family, sizes, tmp_path):
-    model = Decoder(models.language_model(family))
-
-    def step(length, past):
-        cache = {name: torch.randn(3, heads, past, size) for name, (heads, size) in model.caches().items()}
-        return models.batch(*[length] * 3) | {"attention_mask": torch.ones(3, length + past).long()} | cache
-
-    original = models.captured(model, step(5, 7))
-    assert {(it.units, it.size, it.parts) for it in original.channel_groups()} == sizes
-    assert any("Attention is not pruned" in note for note in original.untouched) == (family == "gpt2")
-    network = original.copy()
-    cut(network, -9, [step(30, 0)])
-    assert {it.units for it in network.channel_groups()} == ({2, 4} if family == "llama" else {4})
-    inputs = step(2, 9)
-    file = models.exported(original, network, tmp_path, step(5, 7))
-    torch.testing.assert_close(models.run_file(file, inputs), network(**inputs), atol=1e-4, rtol=1e-4)
+def test_the_channels_that_regrow_are_those_with_a_gradient_in_the_group_with_the_momentum():
+    model, batches = models.perceptron(8, 64, 64, 3), [{"input": torch.randn(256, 8)}]
+    model[0].bias.data[:16] = -100  # these never fire
+    original = models.captured(model, batches[0])
+    network, teacher = original.copy(), Teacher(original, Classification(), batches)
+    reserve, (first, second) = cut(network, 0.1, batches), network.channel_groups()
+    shares = {first.name: 1.0, second.name: 1e-6}
+    budget = cost_of(network, pricing) + 17 * pricing(network)[first].per_unit
+    regrow(network, reserve, shares, pricing, budget, [teacher.label(batches[0])], teacher.loss)
+    assert [group.units for group in network.channel_groups()] == [first.units + 16, second.units]
+    writer = getattr(network.body, next(iter(network.coupling.writers)))
+    assert writer.bias.min() > -100
+    assert all((model[0].weight == row).all(1).any() for row in writer.weight)
 
 
 def test_a_wrong_reading_of_the_graph_is_caught_by_a_trial_cut(monkeypatch):
-    monkeypatch.setattr("paring.ir.capture.coupling._POINTWISE", {"flip"})
+    monkeypatch.setattr("paring.ir.capture.coupling.POINTWISE", {"flip"})
 
     class Flipped(Residual):
         def forward(self, x):

@@ -18,7 +18,7 @@ def test_it_cuts_while_there_is_room(progress):
 
 def test_it_cuts_no_farther_than_a_budget_needs():
     student = SimpleNamespace(cost=1.0)
-    budget = SimpleNamespace(keep=lambda _: min(1.0, 0.5 / student.cost))
+    budget = SimpleNamespace(limits=[], keep=lambda _: min(1.0, 0.5 / student.cost))
     guide = FloorGuide(lambda: 0.0, lambda: student.cost, 1.0, budget)
     while guide.must_cut():
         student.cost *= max(0.8, guide.keep(0.0))

@@ -5,7 +5,8 @@ import torch
 from paring.ir.counting import count_weights
 from paring.ir.stack import Stack
 from paring.pruning.folding import fold_entries
-from paring.pruning.width import narrow
+from paring.pruning.width import prune_width
+from paring.tasks.classification import Classification
 
 
 def batches(count=6):
@@ -15,7 +16,7 @@ def batches(count=6):
 def narrowed(original, width):
     network = original.copy()
     (stack,) = network.find(Stack).values()
-    narrow(network, stack, width, batches(), torch.Generator().manual_seed(0))
+    prune_width(network, Classification(), stack, width, batches(), torch.Generator().manual_seed(0))
     return network
 
 

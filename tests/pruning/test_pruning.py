@@ -7,12 +7,13 @@ from models import quantize_layers, quantize_tables
 from paring.ir.capture.program import recapture
 from paring.ir.stack import Stack
 from paring.passes.prices import Price, cost_of
-from paring.pruning.allocation import allocate
-from paring.pruning.cuts import Cutter
+from paring.pruning.allocation import units_to_keep
+from paring.pruning.cuts import Cutter, Exchange
 from paring.pruning.folding import fold_entries
 from paring.pruning.importance import observe
-from paring.pruning.momentum import Momenta, Pruner
-from paring.pruning.width import narrow
+from paring.pruning.momentum import drop, momentum_shares, regrow
+from paring.pruning.reserve import Reserve
+from paring.pruning.width import prune_width
 from paring.sources.edits import put_together, take_apart
 from paring.tasks import Classification
 from paring.train.teacher import Teacher
@@ -32,9 +33,12 @@ def layers(network):
     return [layer for layer, _ in network.sublayers()]
 
 
-def drop(pruner, budget):
-    statistics = observe(pruner.network, batches(), torch.Generator().manual_seed(0))
-    pruner.drop(statistics, pricing(pruner.network), budget)
+def observed(network):
+    return observe(network, Classification(), batches(), torch.Generator().manual_seed(0))
+
+
+def cut(network, budget):
+    drop(network, Reserve.of(network), observed(network), pricing(network), budget)
 
 
 def error(network, original):
@@ -65,8 +69,7 @@ def test_twin_and_dead_neurons_go_first_and_the_refit_makes_up_for_them(original
     layer.project.weight[:, half:] = layer.project.weight[:, :half]
     network = original.copy()
     twins = layers(network)[1]
-    statistics = observe(network, batches(), torch.Generator().manual_seed(0))
-    Pruner(network).drop({twins: statistics[twins]}, {twins: Price(0, 0, 1)}, half)
+    drop(network, Reserve.of(network), {twins: observed(network)[twins]}, {twins: Price(0, 0, 1)}, half)
     assert twins.expand.weight.shape == (half, 96)
     assert len(twins.expand.weight.unique(dim=0)) >= 0.85 * half
     assert error(network, original) < 0.1
@@ -76,7 +79,7 @@ def test_the_dearer_of_two_equal_layers_is_cut_more(original):
     cheap, dear = layers(original)[1::2]
     saliencies = np.linspace(1, 2, cheap.units) ** 4
     prices = {cheap: Price(0, 0, 1), dear: Price(0, 0, 3)}
-    kept = allocate({cheap: saliencies, dear: saliencies}, prices, budget=2 * cheap.units)
+    kept = units_to_keep({cheap: saliencies, dear: saliencies}, prices, budget=2 * cheap.units)
     assert kept[cheap] > kept[dear]
     assert kept[cheap] % 16 == kept[dear] % 16 == 0
     assert 2 * cheap.units - 48 < kept[cheap] + 3 * kept[dear] <= 2 * cheap.units
@@ -85,13 +88,13 @@ def test_the_dearer_of_two_equal_layers_is_cut_more(original):
 def test_a_block_with_a_high_fixed_cost_goes_as_a_whole(original):
     light, heavy = layers(original)[1::2]
     saliencies = np.ones(light.units)
-    kept = allocate({light: saliencies, heavy: saliencies}, {light: Price(0, 0, 1), heavy: Price(0, 500, 1)}, 600)
+    kept = units_to_keep({light: saliencies, heavy: saliencies}, {light: Price(0, 0, 1), heavy: Price(0, 500, 1)}, 600)
     assert kept == {light: light.units, heavy: 0}
 
 
 def test_an_impossible_budget_leaves_a_working_network(original, tmp_path):
     network = original.copy()
-    drop(Pruner(network), 0.0)
+    cut(network, 0.0)
     assert sorted(layer.units for layer in layers(network)) == [0, 0, 1, 16]
     inputs = models.batch(17, 2, 9)
     actual = models.run_file(models.exported(original, network, tmp_path), inputs)
@@ -100,7 +103,7 @@ def test_an_impossible_budget_leaves_a_working_network(original, tmp_path):
 
 def test_pruning_by_90_percent_shrinks_the_file_to_match(original, tmp_path):
     network = original.copy()
-    drop(Pruner(network), 0.1 * cost_of(network, pricing))
+    cut(network, 0.1 * cost_of(network, pricing))
     before, after = (models.exported(original, n, tmp_path / str(id(n))).stat().st_size for n in (original, network))
     in_layers = 4 * sum(p.numel() for layer in layers(original) for p in layer.parameters())
     assert before - after > 0.85 * in_layers
@@ -109,15 +112,18 @@ def test_pruning_by_90_percent_shrinks_the_file_to_match(original, tmp_path):
 def test_regrowth_follows_momentum_keeps_the_budget_and_changes_no_answer(original):
     network = original.copy()
     teacher = Teacher(original, Classification(), batches(2))
-    pruner = Pruner(network)
-    statistics = observe(network, batches(), torch.Generator().manual_seed(0))
+    reserve, statistics = Reserve.of(network), observed(network)
     first, second = layers(network)[1::2]
     for layer in (first, second):
-        pruner.drop({layer: statistics[layer]}, {layer: Price(0, 0, 1)}, 32)
+        reserve = drop(network, reserve, {layer: statistics[layer]}, {layer: Price(0, 0, 1)}, 32)
     pruned = network.copy()
-    momentum = {layer.project.weight: torch.full((4,), size) for layer, size in ((first, -3.0), (second, 1.0))}
-    labelled = [teacher.label(inputs) for inputs in batches(2)]
-    pruner.regrow(Momenta.of(network, momentum).shares, pricing(network), 70, labelled, teacher.loss)
+    momentum = {
+        layer.project.weight: torch.full_like(layer.project.weight, size / layer.project.weight.norm().item())
+        for layer, size in ((first, -3.0), (second, 1.0))
+    }
+    shares, budget = momentum_shares(network, momentum), cost_of(network, pricing) + 70
+    regrow(network, reserve, shares, pricing, budget, list(map(teacher.label, batches(2))), teacher.loss)
+    first, second = layers(network)[1::2]
     assert (first.units, second.units) == (32 + 48, 32 + 16)
     assert error(network, pruned) < 1e-4
     known = layers(original)[1].expand.weight
@@ -130,7 +136,7 @@ def test_narrowing_by_one_channel_loses_next_to_nothing_and_more_loses_more(orig
     for width in (95, 64):
         network = original.copy()
         (stack,) = network.find(Stack).values()
-        narrow(network, stack, width, batches(), torch.Generator().manual_seed(0))
+        prune_width(network, Classification(), stack, width, batches(), torch.Generator().manual_seed(0))
         assert {layer.project.weight.shape[0] for layer in stack.sublayers} == {width}
         errors.append(error(network, original))
     assert errors[0] < 0.2
@@ -141,9 +147,9 @@ def test_a_network_cut_both_ways_exports_and_reopens_to_the_same_answers(source,
     network = original.copy()
     teacher = Teacher(original, Classification(), batches(2))
     (stack,) = network.find(Stack).values()
-    narrow(network, stack, 64, batches(), torch.Generator().manual_seed(0))
+    prune_width(network, Classification(), stack, 64, batches(), torch.Generator().manual_seed(0))
     cost = cost_of(network, pricing)
-    Cutter(network, pricing, teacher, 0).cut(0.6, [teacher.label(b) for b in batches()], 0.0, Momenta())
+    Cutter(network, pricing, teacher, 0).cut(0.6, [teacher.label(b) for b in batches()], Exchange(0.0, {}))
     assert 0.4 * cost < cost_of(network, pricing) <= 0.6 * cost
     fold_entries(network, batches())
     inputs = models.batch(17, 2, 9)

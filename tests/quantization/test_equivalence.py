@@ -12,7 +12,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from paring.backends.onnx.exporter import Exporter
+from paring.backends.onnx.exporter import OnnxExporter
 from paring.ir.capture.program import recapture
 from paring.ir.layers import Convolution, Layer
 from paring.ir.quantized import QuantizedAdd, QuantizedLayer
@@ -52,9 +52,24 @@ def integers(original, inputs, choose):
     return network
 
 
+def one_step_of_each_layer(network, inputs):
+    """For each row, how far the outputs move if one layer's inputs are all a step off, summed over the layers."""
+    simulated, moves = network(**inputs), 0
+    for layer in network.find(QuantizedLayer).values():
+
+        def nudged(layer, arguments):
+            step = arguments[0].abs().max() / 2 ** ((layer.precision.activation_bits or 8) - 1)
+            return arguments[0] + step * torch.randn_like(arguments[0]).sign()
+
+        with layer.register_forward_pre_hook(nudged):
+            moves = moves + (network(**inputs) - simulated).abs().flatten(1).amax(1)
+    return moves
+
+
+@torch.no_grad()
 def assert_all_agree(network, file, inputs):
-    """A value on the boundary between two integers can tip a row, so most rows must agree, and not all."""
-    simulated = network(**inputs).detach()
+    """A value on the boundary between two integers can tip a row. Most rows are equal, and none is more than tipped."""
+    simulated, tipped = network(**inputs), one_step_of_each_layer(network, inputs).median()
     outputs = [run_in_integers(network, inputs)]
     # Unoptimised, the kernel for groups leaves its activations in float.
     kernel_rounds = any(
@@ -66,11 +81,9 @@ def assert_all_agree(network, file, inputs):
         feed = {name: value.numpy() for name, value in inputs.items()}
         outputs.append(torch.tensor(onnxruntime.InferenceSession(file, options).run(None, feed)[0]))
     for output in outputs:
-        gaps = (output - simulated).abs().flatten(1).amax(1) / simulated.abs().max()
-        assert (gaps < 1e-5).float().mean() > 0.6, (
-            gaps,
-            [it.precision for it in network.find(QuantizedLayer).values()],
-        )
+        gaps = (output - simulated).abs().flatten(1).amax(1)
+        assert (gaps < 1e-5 * simulated.abs().max()).float().mean() > 0.6
+        assert gaps.max() < 0.3 * tipped
 
 
 @settings(deadline=None, max_examples=10, derandomize=True, phases=[Phase.generate])
@@ -92,7 +105,7 @@ def test_random_networks_at_random_widths(tmp_path_factory, shape, side, seed):
     chance = np.random.default_rng(seed)
     inputs = {"input": torch.randn(24, 3, side, 10)}
     original = models.captured(models.with_statistics(Residual(**shape)), inputs)
-    exporter = Exporter(original, inputs, "logits")
+    exporter = OnnxExporter(original, inputs, "logits")
 
     def choose(in_float, convolves):
         activations = None if in_float else int(chance.choice([8, 8, 8, *range(2, 8)]))
@@ -151,7 +164,7 @@ def test_codes_pass_from_kernel_to_kernel_without_float_between(tmp_path):
 def square():
     inputs = {"input": torch.randn(300, 512)}
     original = models.captured(nn.Linear(512, 512), inputs)
-    return original, Exporter(original, inputs, "logits"), inputs
+    return original, OnnxExporter(original, inputs, "logits"), inputs
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

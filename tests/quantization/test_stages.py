@@ -84,7 +84,7 @@ def test_a_layer_that_runs_twice_lies_in_one_block():
 def test_compensation_beats_nearest_rounding_and_retraining_beats_both(precision):
     draw = correlated(48)
     stages = stages_for(models.perceptron(48, 64, 64, 64, 10), draw)
-    widths = as_asked(stages.float_model, stages.blocks, precision)
+    widths = as_asked(stages.float_model, stages.blocks, stages.task, precision)
     nearest, calibrated = (
         rounded(stages.float_model, widths, None, stages.take(4)),
         stages.calibrate(widths, None, AMPLE),
@@ -96,14 +96,16 @@ def test_compensation_beats_nearest_rounding_and_retraining_beats_both(precision
     assert errors[2] < 0.98 * errors[1]
 
 
-def test_only_one_block_is_thawed_at_a_time_and_the_twin_never_changes(monkeypatch):
+def test_only_one_block_is_unfrozen_at_a_time_and_the_float_model_never_changes(monkeypatch):
     stages = stages_for(models.bert(), lambda: models.batch(9, 4, 7))
     before = {name: tensor.clone() for name, tensor in stages.float_model.state_dict().items()}
     unfrozen, most = set(), []
     unfreeze, freeze = QuantizedLayer.unfreeze, QuantizedLayer.freeze
-    monkeypatch.setattr(QuantizedLayer, "thaw", lambda it: (unfreeze(it), unfrozen.add(it), most.append(len(unfrozen))))
-    monkeypatch.setattr(QuantizedLayer, "settle", lambda it: (freeze(it), unfrozen.remove(it)))
-    calibrated = stages.calibrate(as_asked(stages.float_model, stages.blocks, Precision(3)), None, 0)
+    monkeypatch.setattr(
+        QuantizedLayer, "unfreeze", lambda it: (unfreeze(it), unfrozen.add(it), most.append(len(unfrozen)))
+    )
+    monkeypatch.setattr(QuantizedLayer, "freeze", lambda it: (freeze(it), unfrozen.remove(it)))
+    calibrated = stages.calibrate(as_asked(stages.float_model, stages.blocks, stages.task, Precision(3)), None, 0)
     network = stages.retrain(calibrated, Deadline.after(AMPLE), 3, 0.0)
     assert (max(most), len(most)) == (2, 10)
     assert {layer.weight.dtype for layer in network.find(QuantizedLayer).values()} == {torch.uint8}
@@ -114,14 +116,14 @@ def test_only_one_block_is_thawed_at_a_time_and_the_twin_never_changes(monkeypat
 def test_four_identical_samples_and_a_dead_channel_break_no_factorisation(size):
     inputs = {"input": (size * torch.randn(1, 32) * (torch.arange(32) > 0)).repeat(4, 1)}
     stages = stages_for(models.perceptron(32, 32, 32, 4), lambda: inputs)
-    network = stages.calibrate(as_asked(stages.float_model, stages.blocks, Precision(4)), None, 0)
+    network = stages.calibrate(as_asked(stages.float_model, stages.blocks, stages.task, Precision(4)), None, 0)
     wanted = stages.float_model(**inputs)
     assert (network(**inputs) - wanted).norm() < 0.05 * wanted.norm()
 
 
 def test_a_huge_negative_mask_poisons_no_range():
     stages = stages_for(models.stirred(models.HandWritten()), lambda: models.batch(*range(2, 30)))
-    network = stages.calibrate(as_asked(stages.float_model, stages.blocks, Precision(8)), None, 0)
+    network = stages.calibrate(as_asked(stages.float_model, stages.blocks, stages.task, Precision(8)), None, 0)
     assert max(float(quantizer.scale()) for quantizer in network.find(ActivationQuantizer).values()) < 1
     assert error(stages, network, models.batch(3, 25, 9)) < 1e-3
 
@@ -180,7 +182,7 @@ class Lopsided(nn.Module):
 
 def test_a_size_budget_gives_the_bits_to_the_sensitive_layers():
     stages = stages_for(Lopsided(), lambda: {"input": torch.randn(64, 64)})
-    asked = as_asked(stages.float_model, stages.blocks, Precision(4))
+    asked = as_asked(stages.float_model, stages.blocks, stages.task, Precision(4))
     budget = weight_bytes(stages.float_model, asked)
     widths = Sensitivity(
         stages.float_model, stages.blocks, stages.task, asked, stages.take(2), lambda _: None

@@ -105,7 +105,7 @@ def run_page(page, names):
 def _brief():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Options, "seconds", SECONDS)
-        patch.setattr("paring.backends.onnx.profile._SECONDS_EACH", 0.0)
+        patch.setattr("paring.serve.timing.MOST_SECONDS", 0.0)
         yield
 
 

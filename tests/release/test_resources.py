@@ -27,9 +27,9 @@ def machine(tmp_path, monkeypatch):
         for name, text in ({"memberships": memberships} | files | siblings).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        monkeypatch.setattr(resources, "_MEMBERSHIPS", tmp_path / "memberships")
-        monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
-        monkeypatch.setattr(resources, "_CPUS", tmp_path)
+        monkeypatch.setattr(resources, "MEMBERSHIPS", tmp_path / "memberships")
+        monkeypatch.setattr(resources, "CGROUPS", tmp_path)
+        monkeypatch.setattr(resources, "CPUS", tmp_path)
         monkeypatch.setattr(os, "cpu_count", lambda: 16)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(mask))
 

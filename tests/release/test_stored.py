@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import models
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,8 +12,8 @@ import torch
 
 import paring
 from paring.data.rows import text_rows
+from paring.ir.network import to_batch
 from paring.serve import manifest
-from paring.train.devices import to_batch
 from paring.tuning import store
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -41,6 +42,17 @@ def test_a_stored_model_opens_in_torch(stored, name):
     with torch.no_grad():
         logits = paring.load_torch(folder / name)(**to_batch(feed))
     np.testing.assert_allclose(logits.reshape(-1, logits.shape[-1])[-1, :8], answers[name]["outputs"][0], atol=0.03)
+
+
+def test_a_language_model_of_format_1_with_cut_heads_and_experts_opens_whole():
+    folder = STORED / "format-1/pruned-language"
+    answers = json.loads((folder.parent / "answers.json").read_text())[folder.name]
+    predictor = paring.load(folder)
+    np.testing.assert_allclose(predictor.outputs(answers["inputs"])[:, :8], answers["outputs"], atol=1e-3)
+    logits = paring.load_torch(folder)(**to_batch(predictor.encoder(text_rows(answers["inputs"])).feed([0])))
+    np.testing.assert_allclose(logits[0, -1, :8].detach(), answers["outputs"][0], atol=1e-3)
+    again = paring.quantize(folder, models.reviews(400)[0], weight_bits=8, effort="none", time="5s")
+    assert again.report.quality.drop < 1
 
 
 def test_a_stored_cascade_answers_as_it_did_in_both_runtimes():

@@ -118,7 +118,7 @@ def test_a_chat_template_with_generation_blocks_and_no_bos_token(tmp_path):
 
 
 def test_a_long_text_is_sampled_from_start_to_end(monkeypatch):
-    monkeypatch.setattr("paring.serve.prompts._MOST_CHARACTERS", 200_000)
+    monkeypatch.setattr("paring.serve.prompts.MOST_CHARACTERS", 200_000)
     encoder = opened(llama(), tokenizer=models.language_tokenizer()).encoder
     passages = encoder.passages(in_pieces(text_rows(["good1 " * 100_000, "bad1 " * 120_000])))
     text = "".join(passages.inputs["text"])

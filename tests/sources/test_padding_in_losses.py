@@ -28,8 +28,8 @@ def language_model():
 
 @torch.no_grad()
 def losses(pair, task, batch):
-    blocks, sample, found = split_into_blocks(pair.twin), Sample(batch), []
-    influences = measure_influence(pair.twin, blocks, task, [batch])
+    blocks, sample, found = split_into_blocks(pair.float_model), Sample(batch), []
+    influences = measure_influence(pair.float_model, blocks, task, [batch])
     for block, influence in zip(blocks, [*influences, None], strict=True):
         found.append(BlockTraining(pair, block, influence, task).loss(sample))
         pair.advance(block, [] if block.last else [sample])

@@ -51,8 +51,8 @@ def orders():
 @pytest.fixture
 def few_rounds(monkeypatch):
     """Fits use one round in two folds."""
-    monkeypatch.setattr(finetuning, "_MOST_ROUNDS", 1)
-    monkeypatch.setattr(examples, "_FOLDS", 2)
+    monkeypatch.setattr(finetuning, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(examples, "FOLDS", 2)
 
 
 @pytest.fixture

@@ -22,8 +22,8 @@ from paring.tabular.model import Model
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("kind", [paring.ScarfClassifier, paring.ScarfRegressor, paring.ScarfEncoder])
 def test_scikit_learns_checks_pass(kind, quick, monkeypatch):
-    monkeypatch.setattr(finetuning, "_FEWEST_STEPS", 15)
-    monkeypatch.setattr(examples, "_ENOUGH_HELD_OUT", 1)
+    monkeypatch.setattr(finetuning, "FEWEST_STEPS", 15)
+    monkeypatch.setattr(examples, "ENOUGH_HELD_OUT", 1)
     options = {name: value for name, value in quick.items() if name in kind().get_params()}
     results = check_estimator(kind(**options | {"pretrain_steps": 1, "depth": 1, "learning_rate": 0.02}), on_fail=None)
     assert [(it["check_name"], it["exception"]) for it in results if it["status"] == "failed"] == []
@@ -140,7 +140,7 @@ def test_each_kind_of_column_is_fitted_and_explained(quick):
 def test_a_class_of_one_row_survives_sampling_and_two_labels_are_enough(small, quick, monkeypatch):
     rows = np.random.default_rng(0).normal(size=(129, 3))
     labels = np.where(np.arange(129) == 77, 2, rows[:, 0] > 0)
-    monkeypatch.setattr(problem, "_MOST_ROWS", 40)
+    monkeypatch.setattr(problem, "MOST_ROWS", 40)
     model = paring.ScarfClassifier(**small, batch_size=128).fit(rows, labels)
     assert (model.predict_proba(rows).shape, model.report_.labelled) == ((129, 3), 40)
     assert model.score(rows, labels) > 0.8

@@ -59,8 +59,8 @@ def test_groups_are_found_by_name_by_cells_or_by_what_their_rows_share(orders, k
 
 def test_groups_are_found_in_an_ignored_column_and_in_a_sample_of_a_long_table(orders, monkeypatch):
     rows = orders(2000, 3)
-    monkeypatch.setattr(problem, "_MOST_DESCRIBED_CELLS", 0)
-    monkeypatch.setattr(problem, "_FEWEST_DESCRIBED_ROWS", 600)
+    monkeypatch.setattr(problem, "MOST_DESCRIBED_CELLS", 0)
+    monkeypatch.setattr(problem, "FEWEST_DESCRIBED_ROWS", 600)
     assert len(set(found(rows[["email", "amount", "churned"]], ignore=["email"]).groups)) == 2000
     assert found(rows[["salary", "born", "amount", "churned"]]).inputs.group in ("salary", "born")
 

@@ -48,7 +48,7 @@ def test_the_loss_is_alpha_labels_and_the_rest_divergence_and_beta_hints():
 
     (divergence, teacher), (task, _), (hinted, _) = loss(0, 0), loss(1, 0), loss(0, 1)
     expected = functional.cross_entropy(student(**sample[0])[[0, 2]], labels["values"])
-    assert task * teacher._spread == pytest.approx(float(expected.detach()), rel=1e-4)
+    assert task * teacher._blind_loss == pytest.approx(float(expected.detach()), rel=1e-4)
     assert hinted > divergence
     assert loss(0.3, 2)[0] == pytest.approx(0.3 * task + 0.7 * divergence + 2 * (hinted - divergence), rel=1e-4)
     assert loss(0, 1, original.copy())[0] < 0.05 * hinted

@@ -9,16 +9,15 @@ import torch
 
 from paring.data.rows import text_rows
 from paring.passes.prices import Price, cost_of
-from paring.pruning.cuts import Cutter
-from paring.pruning.momentum import Momenta
+from paring.pruning.cuts import Cutter, Exchange
 from paring.pruning.run import Distillation
 from paring.serve.encoding import TextEncoder, TextInputs
 from paring.tasks import Classification
 from paring.train import cache, devices, schedule
 from paring.train.cache import TeacherBatch, TeacherCache
 from paring.train.checkpoint import Checkpoint
-from paring.train.devices import mixed_precision
-from paring.train.loader import BATCH_TOKENS, TeacherLoader, shuffled_batches
+from paring.train.devices import batch_tokens, mixed_precision
+from paring.train.loader import TeacherLoader, shuffled_batches
 from paring.train.loop import train
 from paring.train.schedule import Deadline, Schedule, Steps
 from paring.train.teacher import Teacher
@@ -60,7 +59,7 @@ def setting():
 def test_batches_are_of_similar_length_and_bounded(setting):
     masks = [batch["attention_mask"] for batch in setting[2]]
     assert sum(len(mask) for mask in masks) == 600
-    assert max(mask.numel() for mask in masks) <= BATCH_TOKENS
+    assert max(mask.numel() for mask in masks) <= batch_tokens(CPU)
     assert sum(mask.sum() for mask in masks) > 0.9 * sum(mask.numel() for mask in masks)
 
 
@@ -123,14 +122,14 @@ def test_one_pass_shrinks_the_student_and_beats_cutting_alone(setting, clock):
 
     # The first cut is refused, and must leave no trace.
     verdicts = iter([False])
-    guide = SimpleNamespace(keep=keep, can_recover=lambda _: next(verdicts, True), must_cut=lambda: False)
+    guide = SimpleNamespace(limits=[], keep=keep, can_recover=lambda _: next(verdicts, True), must_cut=lambda: False)
     run = Distillation(student, batches(), Schedule(), Deadline.after(450), clock.step, Checkpoint(None), {}, rate=5e-4)
     list(run.prune(pricing, guide, lambda: 0.5, 10_000, 0))
     assert costs[0] == costs[1] > costs[2]
     assert cost_of(student, pricing) <= 0.45 * cost_of(original, pricing)
     cutter = Cutter(untrained, pricing, teacher, 0)
     while (share := cost_of(student, pricing) / cost_of(untrained, pricing)) < 1:
-        cutter.cut(max(0.8, share), list(islice(batches(), 20)), 0.0, Momenta())
+        cutter.cut(max(0.8, share), list(islice(batches(), 20)), Exchange(0.0, {}))
     unseen = list(islice(batches(seed=1), 20))
     with torch.no_grad(), mixed_precision(CPU):
         losses = [sum(float(teacher.loss(it, batch)) for batch in unseen) for it in (student, untrained)]

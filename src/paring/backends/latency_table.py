@@ -1,8 +1,10 @@
 """The measured times of a machine's kernels, and what they predict for other sizes."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter
 
-from paring.errors import InputError, first_line
+from paring.errors import InputError, check_format, read_as
 
 FORMAT_VERSION = 1
 Kind = Literal["matrix", "convolution", "depthwise"]
+_MOST_MULTIPLICATIONS = 2e8
 KINDS: tuple[Kind, ...] = ("matrix", "convolution", "depthwise")
 
 
@@ -55,9 +58,9 @@ class LatencyTable:
         from scipy.optimize import nnls
 
         rates = {}
-        for key in {(it.work.kind, it.work.integer) for it in self.timings}:
-            own = [it for it in self.timings if (it.work.kind, it.work.integer) == key]
-            amounts = np.array([it.work.amounts() / it.milliseconds for it in own])
+        for key in {(timing.work.kind, timing.work.integer) for timing in self.timings}:
+            own = [timing for timing in self.timings if (timing.work.kind, timing.work.integer) == key]
+            amounts = np.array([timing.work.amounts() / timing.milliseconds for timing in own])
             rates[key] = nnls(amounts / amounts.max(0), np.ones(len(own)))[0] / amounts.max(0)
             # Noise must not make a multiplication seem free.
             rates[key][1] = max(rates[key][1], 0.1 / amounts[:, 1].max())
@@ -67,17 +70,22 @@ class LatencyTable:
         path.write_bytes(TypeAdapter(LatencyTable).dump_json(self, indent=1))
 
 
+def profiled_sizes(kind: Kind, integer: bool) -> Iterator[Work]:
+    if kind == "matrix":
+        sizes = product((1, 16, 64, 512), (64, 256, 768), [1])
+    else:
+        sizes = product((4**2, 14**2, 48**2), (16, 64, 256), [9] if kind == "depthwise" else [1, 9])
+    for places, width, taps in sizes:
+        work = Work(kind, integer, places, 1 if kind == "depthwise" else width, width, taps)
+        if work.amounts()[1] <= _MOST_MULTIPLICATIONS:
+            yield work
+
+
 def read_table(path: Path) -> LatencyTable:
-    try:
+    with read_as(f"{path} is not a latency table", "Make one with `paring profile` on the target"):
         stored = json.loads(path.read_bytes())
-        if (version := stored["latency_table_version"]) <= FORMAT_VERSION:
-            table = TypeAdapter(LatencyTable).validate_python(stored)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} is not a latency table: {first_line(error)}. Make one with `paring profile` on the target."
-        ) from error
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Paring.")
+        check_format(path, stored["latency_table_version"], FORMAT_VERSION)
+        table = TypeAdapter(LatencyTable).validate_python(stored)
     if len(table._rates) < 2 * len(KINDS):
         raise InputError(f"{path} lacks some kernels. Make it again with `paring profile`.")
     return table

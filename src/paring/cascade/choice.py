@@ -15,11 +15,10 @@ from paring.cascade.path import Point, threshold_path, time_at
 from paring.cascade.routing import numbered_feeds
 from paring.data.rows import Rows
 from paring.ir.cascade import Gate, Stage
+from paring.ir.network import to_batch
 from paring.passes.job import Job
 from paring.serve.cascade import Exit
 from paring.serve.recipe import Recipe
-from paring.serve.session import Session
-from paring.train.devices import to_batch
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ def best_chain(
 
 
 def _choices(job: Job, gate: Gate, file: Path, rows: Rows) -> Choices:
-    session = Session(file, job.options.threads)
+    session = job.backend.open(file)
     batches: list[tuple[Tensor, Tensor]] = []
     for numbers, feed in numbered_feeds(job.encoder, rows):
         logits, counted = gate.decisions(torch.from_numpy(session(feed)), to_batch(feed))

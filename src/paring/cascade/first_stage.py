@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from paring.ir.capture.program import Batch
 from paring.ir.first_stage import FirstStage
+from paring.ir.network import Batch
 from paring.ir.quantized import QuantizedEmbedding
+from paring.ir.seeds import seeded
 from paring.passes.job import Job, common_tokens
 from paring.passes.labels import labeller_of
 from paring.serve.cascade import FirstStageSizes
@@ -111,8 +112,7 @@ def train_first_stage(
         )
 
     most_steps = CONFIG.most_epochs * max(len(answered) + labelled_batches, _FEWEST_BATCHES_IN_AN_EPOCH)
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(job.options.seed)
+    with seeded(job.options.seed, device):
         stage = FirstStage(sizes)
         stage.words = words = _Words(embeddings, common.to(device))
         train(

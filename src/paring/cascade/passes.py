@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from paring.backends.onnx.cascade import write_cascade, write_stage
 from paring.cascade.choice import Chain, Option, best_chain
 from paring.cascade.first_stage import train_first_stage
 from paring.cascade.path import ALWAYS, Point
@@ -25,7 +24,6 @@ from paring.passes.validation import validation_rows
 from paring.serve.cascade import Exit, FirstStageSizes
 from paring.serve.encoding import TextEncoder
 from paring.serve.recipe import Recipe
-from paring.serve.session import Session
 from paring.train.schedule import Deadline
 
 
@@ -81,7 +79,7 @@ class Cascades:
         """If it answered every row."""
         if self.first_stage is None:
             return math.inf
-        return self._run.validation.floor_used_by(Session(self._file(self.first_stage), self._run.job.options.threads))
+        return self._run.validation.floor_used_by(self._run.job.backend.open(self._file(self.first_stage)))
 
     def path(self, candidates: list[Candidate], deadline: Deadline) -> list[Candidate]:
         """The single models as far as the cascade's last stage, and then its thresholds."""
@@ -167,7 +165,7 @@ class Cascades:
 
     def _file(self, stage: Stage) -> Path:
         if stage not in self._files:
-            self._files[stage] = write_stage(self._run.original.exporter, stage, self._run.new_file())
+            self._files[stage] = self._run.export(stage)
         return self._files[stage]
 
     def _fits(self, stages: Sequence[Option]) -> bool:
@@ -206,7 +204,7 @@ class Cascades:
         return Candidate(
             name=f"cascade, {' / '.join(f'{100 * share:.0f}' for share in point.shares[:count])}% of the rows",
             network=cascade.last,
-            export=lambda: write_cascade(cascade, [stage.file for stage in stages], run.new_file()),
+            export=lambda: run.export_cascade(cascade, [stage.file for stage in stages]),
             steps=steps,
             recipe=replace(recipes[0], cascade=True),
             cascade=cascade,

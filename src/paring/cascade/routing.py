@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from paring.cascade.path import answering_stages
 from paring.data.rows import Rows
 from paring.ir.cascade import Gate, calibrated
+from paring.ir.network import to_batch
 from paring.passes.candidate import Candidate, Routed
 from paring.passes.job import Job
 from paring.serve.cascade import Exit
-from paring.serve.encoders import Encoder
-from paring.serve.encoding import SERVING_TOKENS
-from paring.serve.session import Feed, Session
+from paring.serve.encoding import SERVING_TOKENS, Encoder
+from paring.serve.session import Feed
 from paring.tasks.task import Array
-from paring.train.devices import to_batch
 
 
 def numbered_feeds(encoder: Encoder, rows: Rows) -> Iterator[tuple[NDArray[np.intp], Feed]]:
@@ -43,7 +42,7 @@ class StageRouter:
 
     def _run(self, rows: Rows) -> None:
         job = self._job
-        sessions = [Session(file, job.options.threads, takes_turns=True) for file in self._files]
+        sessions = list(map(job.backend.open, self._files))
         margins: list[list[Array]] = [[] for _ in sessions]
         outputs: list[list[Array]] = [[] for _ in sessions]
         order = []

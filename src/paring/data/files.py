@@ -28,7 +28,7 @@ _CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".bio")
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".txt", *_CONLL_SUFFIXES)
 AS_USUAL = FileOptions()
 
-_SAMPLE_BYTES = 300_000_000
+SAMPLE_BYTES = 300_000_000
 _VECTOR_ROWS = 2048  # DuckDB's unit
 _DUCKDB_SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -68,7 +68,7 @@ def read_sample(path: Path, options: FileOptions = AS_USUAL) -> pd.DataFrame:
     for chunk in read_chunks(path, options):
         count += len(chunk)
         kept.append(thinned(chunk, share))
-        while sum(size for _, size in kept) > _SAMPLE_BYTES:
+        while sum(size for _, size in kept) > SAMPLE_BYTES:
             share /= 2
             for index, (some, _) in enumerate(kept):
                 kept[index] = thinned(some, 0.5)

@@ -207,7 +207,11 @@ def _from_objects(data: Any, arrays: int) -> Rows:
         raise InputError(f"Data must be a path, texts, a data frame, arrays or a loader; got {type(data).__name__}.")
     if isinstance(data, Mapping) or (hasattr(data, "shape") and not _holds_text(data)):
         return _from_batches([data], arrays)
-    if isinstance(data, tuple) and data and all(hasattr(it, "shape") or isinstance(it, tuple | Mapping) for it in data):
+    if (
+        isinstance(data, tuple)
+        and data
+        and all(hasattr(part, "shape") or isinstance(part, tuple | Mapping) for part in data)
+    ):
         return (
             _from_batches([data], arrays) if not _holds_text(data[0]) or isinstance(data[0], Mapping) else _pairs(data)
         )

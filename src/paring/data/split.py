@@ -12,7 +12,7 @@ from paring.errors import InputError
 
 FEWEST_DATA_ROWS = 50
 FEWEST_TEST_ROWS = 20
-_MOST_GIVEN_ROWS = 20_000
+MOST_GIVEN_ROWS = 20_000
 _MOST_TEST_ROWS = 2000
 _AMPLE_TEST_ROWS = 300  # which can prove a floor of 1 point; up to half of a small file goes to reach them
 _FEWEST_VALIDATION_ROWS, _MOST_VALIDATION_ROWS = 12, 1200
@@ -99,7 +99,7 @@ def _without_duplicates(rows: Rows, keys: list[set[int]], running_text: bool) ->
 
 def to_judge(rows: Rows, generator: np.random.Generator) -> Rows:
     """The rows in random order; of very many, a sample that is ample for any floor."""
-    return rows.take(generator.permutation(len(rows))[:_MOST_GIVEN_ROWS])
+    return rows.take(generator.permutation(len(rows))[:MOST_GIVEN_ROWS])
 
 
 def _sample(rows: Rows, generator: np.random.Generator, pixels: int) -> Rows:

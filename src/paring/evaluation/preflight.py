@@ -42,7 +42,7 @@ def make_judge(
         if options.metric is None:
             metric = task.default_metric(original, labels)
     judge = Judge(task, metric, floor, original, labels)
-    too_few = _too_few_rows(judge, rows, options.strict)
+    too_few = _too_few_rows(judge, rows, options.is_strict)
     if too_few and len(original) < _FEWEST_ROWS_TO_BLAME:
         doubt: str | None = too_few
     else:

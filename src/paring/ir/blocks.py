@@ -6,12 +6,13 @@ from itertools import pairwise
 
 from torch import Tensor, fx
 
-from paring.ir.capture.program import Batch
-from paring.ir.feed_forward import Branch, FeedForward
+from paring.ir.attention import Attention
 from paring.ir.layers import Add, Layer
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
+from paring.ir.packing import Flow
 from paring.ir.quantized import QuantizedLayer
-from paring.ir.stack import Flow, Stack
+from paring.ir.stack import Stack
+from paring.ir.sublayer import Branch, FeedForward
 from paring.ir.trace import reachable
 
 Stream = Tensor | Flow | None  # the one value that passes from block to block; None before the first
@@ -53,18 +54,18 @@ def split_into_blocks(network: Network) -> list[Block]:
     graph, layers = _spelled_out(network)
     carried = reachable(layers, lambda node: node.users)
     nodes = [node for node in graph.nodes if node in carried]
-    places = {node: place for place, node in enumerate(nodes)}
+    positions = {node: position for position, node in enumerate(nodes)}
     # A part that runs twice must lie in one block, to be calibrated on all that it sees.
-    last_run = {path: places[node] for node, paths in layers.items() for path in paths}
+    last_run = {path: positions[node] for node, paths in layers.items() for path in paths}
     cuts: dict[int, tuple[int, fx.Node]] = {}
     live: set[fx.Node] = set()
     done = busy_until = 0
-    for place, node in enumerate(nodes[:-1]):
-        live = {it for it in (*live, node) if max(map(places.__getitem__, it.users)) > place}
+    for position, node in enumerate(nodes[:-1]):
+        live = {value for value in (*live, node) if max(map(positions.__getitem__, value.users)) > position}
         done += node in layers
         busy_until = max([busy_until, *(last_run[path] for path in layers.get(node, ()))])
-        if len(live) == 1 and busy_until <= place and done < len(layers) and _gives_stream(*live):
-            cuts[done] = place + 1, min(live)
+        if len(live) == 1 and busy_until <= position and done < len(layers) and _gives_stream(*live):
+            cuts[done] = position + 1, min(live)
     bounds = [(0, None), *cuts.values(), (len(nodes) - 1, graph.output_node().all_input_nodes[0])]
     return [
         _block(network, graph, set(nodes[start:end]), entry, exit, layers, last=end == len(nodes) - 1)
@@ -89,7 +90,7 @@ def _spelled_out(network: Network) -> tuple[fx.Graph, dict[fx.Node, dict[str, st
         if node.op == "output":
             graph.output(copies[node.all_input_nodes[0]])
         elif isinstance(part, Stack):
-            stack, arguments = graph.get_attr(node.target), tuple(copies[it] for it in node.all_input_nodes)
+            stack, arguments = graph.get_attr(node.target), tuple(map(copies.__getitem__, node.args))
             for method, extra, paths in _stack_steps(part, f"body.{node.target}"):
                 copies[node] = graph.call_method(method, (stack, *arguments, *extra))
                 layers[copies[node]], arguments = paths, (copies[node],)
@@ -98,7 +99,7 @@ def _spelled_out(network: Network) -> tuple[fx.Graph, dict[fx.Node, dict[str, st
             if isinstance(part, Layer | QuantizedLayer):
                 layers[copies[node]] = {f"body.{node.target}": node.meta["name"]}
             elif isinstance(part, FeedForward):
-                layers[copies[node]] = _branch_layers(part, f"body.{node.target}", "neurons")
+                layers[copies[node]] = _branch_layers(part, f"body.{node.target}")
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     return graph, {node: layers[node] for node in graph.nodes if layers.get(node)}
 
@@ -106,15 +107,18 @@ def _spelled_out(network: Network) -> tuple[fx.Graph, dict[fx.Node, dict[str, st
 def _stack_steps(stack: Stack, path: str) -> Iterator[tuple[str, tuple[int, ...], dict[str, str]]]:
     yield "enter", (), {f"{path}.entry": "into the narrowed stream"} if stack.entry else {}
     for index, sublayer in enumerate(stack.sublayers):
-        front = "queries, keys and values" if sublayer.attends else "neurons"
-        yield "step", (index,), _branch_layers(sublayer, f"{path}.layers.{index}", front) if sublayer.units else {}
+        yield "step", (index,), _branch_layers(sublayer, f"{path}.layers.{index}") if sublayer.units else {}
     yield "leave", (), {f"{path}.exit": "out of the narrowed stream"} if stack.exit else {}
 
 
-def _branch_layers(sublayer: Branch, path: str, front: str) -> dict[str, str]:
-    names = {f"experts.{side}": name for side, name in sublayer.experts.layers().items()} if sublayer.experts else {}
-    names = {side: f"{name} for {sublayer.name}" for side, name in (names | {"expand": front}).items()}
-    return {f"{path}.{side}": name for side, name in (names | {"project": sublayer.name}).items()}
+def _branch_layers(branch: Branch, path: str) -> dict[str, str]:
+    roles = {f"experts.{side}": role for side, role in branch.experts.layers().items()} if branch.experts else {}
+    if isinstance(branch.mixer, Attention) and branch.mixer.memory:
+        roles |= {"expand": "queries", "mixer.memory": "keys and values"}
+    else:
+        roles["expand"] = "queries, keys and values" if branch.attends else "neurons"
+    names = {f"{path}.{side}": f"{role} for {branch.name}" for side, role in roles.items()}
+    return names | {f"{path}.project": branch.name}
 
 
 def _block(

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from paring.ir.layers import Convolution, Layer, Linear
 
-# What lies along an axis: each channel group by name, with the places that one of its channels takes there.
+# What lies along an axis: each channel group by name, with the positions that one of its channels takes there.
 Layout = tuple[tuple[str, Fraction], ...]
 
 
@@ -21,6 +21,15 @@ class ChannelGroup:
     units: int
     size: int = 1  # the channels in a unit
     parts: int = 1
+
+    def channels_of(self, units: Tensor) -> Tensor:
+        """In rising order."""
+        return (units.sort().values[:, None].cpu() * self.size + torch.arange(self.size)).flatten()
+
+    def in_turns(self, order: Tensor) -> Tensor:
+        """The positions in this order of units, so that each run of them takes one unit from each part."""
+        by_part = (order // (self.units // self.parts)).argsort(stable=True)
+        return by_part.view(self.parts, -1).T.flatten()
 
     def first_channels(self, count: int) -> Tensor:
         """This many, taken evenly from the start of each part."""
@@ -37,7 +46,11 @@ class Coupling:
     constants: dict[str, tuple[int, Layout]] = field(default_factory=dict)  # with the axis
     shapes: dict[str, tuple[int, Layout]] = field(default_factory=dict)  # nodes that spell a size out, and which
     splits: dict[str, tuple[int, list[Layout]]] = field(default_factory=dict)  # with the axis
-    attentions: dict[str, Layout] = field(default_factory=dict)  # by their heads of queries
+
+    @property
+    def free_readers(self) -> list[str]:
+        """The layers that read channels which can be cut."""
+        return [reader for reader, layout in self.readers.items() if self.free.keys() & dict(layout)]
 
     def readers_of(self, name: str) -> list[str]:
         return [reader for reader, layout in self.readers.items() if name in dict(layout)]
@@ -47,7 +60,7 @@ def length(layout: Layout, widths: Mapping[str, int]) -> int:
     return int(sum(widths[name] * scale for name, scale in layout))
 
 
-def places(layout: Layout, widths: Mapping[str, int], kept: Mapping[str, Tensor]) -> Tensor:
+def positions(layout: Layout, widths: Mapping[str, int], kept: Mapping[str, Tensor]) -> Tensor:
     """Where the `kept` channels lie along the axis. Channel groups that aren't named keep all of theirs."""
     found, start = [], 0
     for name, scale in layout:
@@ -95,19 +108,15 @@ def keep_channels(body: fx.GraphModule, coupling: Coupling, kept: Mapping[str, T
         layer = getattr(body, name)
         weight, bias, groups = layer.weight, layer.bias, layer.form.groups
         if read:
-            weight = ungrouped(weight, groups)[:, places(read, before, kept)]
+            weight = ungrouped(weight, groups)[:, positions(read, before, kept)]
         if written:
-            rows = places(written, before, kept)
+            rows = positions(written, before, kept)
             weight, bias = weight[rows], bias[rows]
         weight, groups = (gathered(weight, groups), groups) if read else (weight, len(weight) if groups > 1 else 1)
         setattr(body, name, remade(layer, weight, bias, groups))
     for name, (axis, layout) in coupling.constants.items():
         stored = getattr(body, name)
-        setattr(body, name, stored.index_select(axis, places(layout, before, kept).to(stored.device)))
-    for name, layout in coupling.attentions.items():
-        old, heads = getattr(body, name), length(layout, after)
-        new: nn.Module = type(old)(heads, heads * old.sharing // old.heads, old.size, old.scale)
-        setattr(body, name, new)
+        setattr(body, name, stored.index_select(axis, positions(layout, before, kept).to(stored.device)))
     for node in body.graph.nodes:
         if node.name in coupling.shapes:
             index, layout = coupling.shapes[node.name]

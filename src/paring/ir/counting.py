@@ -6,14 +6,19 @@ from paring.ir.network import Network
 
 def count_weights(network: Network, tables: bool) -> int:
     """The parameters that it is exported with. A head that is an embedding table too counts as that table."""
-    variances = [it.variances for it in network.embeddings().values()]  # one for each entry of a folded table
+    variances = [
+        embeddings.variances for embeddings in network.embeddings().values()
+    ]  # one for each entry of a folded table
     apart = [
         *variances,
         *network.find(Readout).values(),
         *network.find(EmbeddingTable).values(),
         *map(network.get_submodule, network.ties().values()),
     ]
-    count = sum(it.numel() for it in set(network.parameters()) - {it for part in apart for it in part.parameters()})
+    count = sum(
+        parameter.numel()
+        for parameter in set(network.parameters()) - {parameter for part in apart for parameter in part.parameters()}
+    )
     count += tables * sum(table.weight.numel() for table in network.find(EmbeddingTable).values())
     count += tables * sum(share.numel() for shares in variances for share in shares)
     for stack, embeddings in network.embeddings().items():

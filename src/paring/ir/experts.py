@@ -32,7 +32,11 @@ class Neurons:
     def reads(self) -> int:
         return 1 + self.gated
 
-    def __call__(self, projected: Tensor, *_: object) -> Tensor:
+    @property
+    def input_sizes(self) -> tuple[int, ...]:
+        return (self.reads,)
+
+    def __call__(self, projected: Tensor) -> Tensor:
         function = ACTIVATIONS[self.activation]
         return function(projected[..., ::2]) * projected[..., 1::2] if self.gated else function(projected)
 

@@ -11,7 +11,7 @@ UNPOOLED = -1e4  # what padding counts as in a maximum
 
 
 class FirstStage(nn.Module):
-    """Layer n mixes each token with those 2^n places before and after it. The last also reads the text's mean."""
+    """Layer n mixes each token with those 2^n positions before and after it. The last also reads the text's mean."""
 
     def __init__(self, sizes: FirstStageSizes) -> None:
         super().__init__()

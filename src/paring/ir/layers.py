@@ -17,7 +17,7 @@ class Matrix:
         return functional.linear(inputs, weight, bias)
 
     def patches(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """What each output reads: (*places, *weight.shape[1:])."""
+        """What each output reads: (*positions, *weight.shape[1:])."""
         return inputs
 
 
@@ -39,7 +39,7 @@ class Window:
         return outputs.relu_() if self.relu else outputs
 
     def patches(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """What each output reads, as a view: (rows, *places, channels of all groups, *window)."""
+        """What each output reads, as a view: (rows, *positions, channels of all groups, *window)."""
         view = functional.pad(inputs, [side for padding in reversed(self.padding) for side in (padding, padding)])
         for axis, (size, stride, gap) in enumerate(zip(weight.shape[2:], self.stride, self.dilation, strict=True), 2):
             view = view.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
@@ -85,6 +85,22 @@ class Add(nn.Module):
         return (first + second).relu_() if self.relu else first + second
 
 
+class RmsNorm(nn.Module):
+    """weight x inputs / sqrt(mean(inputs^2) + eps)"""
+
+    bias = None
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.rms_norm(inputs, self.weight.shape, self.weight.to(inputs.dtype), self.eps)
+
+
+Norm = nn.LayerNorm | RmsNorm
+
+
 class Readout(nn.Module):
     """Maps a hidden state to where it is compared with the teacher's. It is trained, but never exported."""
 
@@ -128,3 +144,16 @@ def times_inputs(weight: Tensor, factors: Tensor, groups: int) -> Tensor:
 def by_input(weight: Tensor, groups: int) -> Tensor:
     """(input channels, all the weights that read one)."""
     return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flatten(1)
+
+
+def rows_by_unit(layer: Linear, sizes: tuple[int, ...]) -> Tensor:
+    """(units, sum of sizes, inputs + 1), with the bias last. The weight has a section for each of the `sizes`."""
+    joined, units = torch.cat([layer.weight, layer.bias[:, None]], 1).detach(), len(layer.weight) // sum(sizes)
+    sections = joined.split([units * size for size in sizes])
+    return torch.cat([rows.unflatten(0, (units, size)) for rows, size in zip(sections, sizes, strict=True)], 1)
+
+
+def linear_of_units(units: Tensor, sizes: tuple[int, ...]) -> Linear:
+    """The inverse of `rows_by_unit`."""
+    joined = torch.cat([section.flatten(0, 1) for section in units.split(sizes, 1)])
+    return Linear(joined[:, :-1], joined[:, -1].clone())

@@ -12,11 +12,21 @@ from paring.ir.channels import ChannelGroup, Coupling, keep_channels
 from paring.ir.embeddings import Embeddings
 from paring.ir.layers import EmbeddingTable, Linear
 from paring.ir.quantized import QUANTIZED_PARTS
-from paring.ir.stack import Stack, Sublayer
+from paring.ir.recording import recording
+from paring.ir.stack import Stack
+from paring.ir.sublayer import Sublayer
+from paring.ir.trace import operator
 from paring.serve.prompts import cache_inputs
+from paring.serve.session import Feed
 from paring.tasks.outputs import Outputs
+from paring.tasks.task import model_inputs
 
+Batch = dict[str, Tensor]
 _Part = TypeVar("_Part", bound=nn.Module)
+
+
+def to_batch(feed: Feed, device: torch.device | None = None) -> Batch:
+    return {name: torch.tensor(array, device=device) for name, array in model_inputs(feed).items()}
 
 
 class Network(nn.Module):
@@ -29,7 +39,7 @@ class Network(nn.Module):
         super().__init__()
         self.body = body
         self.input_names = list(example)
-        self.caches = {name: example[name][0, :, :0].shape for name in cache_inputs(example)}
+        self._empty_caches = {name: example[name][0, :, :0].shape for name in cache_inputs(example)}
         self.untouched = untouched
         self.outputs: Outputs | None = None
         self.coupling = Coupling()
@@ -40,8 +50,8 @@ class Network(nn.Module):
         first = given[self.input_names[0]]
         empty = {
             name: first.new_empty((len(first), *shape), dtype=torch.float32)
-            for name, shape in self.caches.items()
-            if name not in given or not given[name].numel()  # an empty one may be a teacher's, of another shape
+            for name, shape in self._empty_caches.items()
+            if name not in given or not given[name].shape[2]  # an empty one may be a teacher's, of another shape
         }
         outputs = self.body(*map((given | empty).__getitem__, self.input_names))
         return outputs[0] if isinstance(outputs, tuple) else outputs
@@ -73,14 +83,14 @@ class Network(nn.Module):
 
     def channel_groups(self) -> list[ChannelGroup]:
         """Those that can be cut."""
-        return [ChannelGroup(name, self.channels[name] // it[0], *it) for name, it in self.coupling.free.items()]
+        return [ChannelGroup(name, self.channels[name] // rule[0], *rule) for name, rule in self.coupling.free.items()]
 
     def resize_channel_groups(self, channels: Mapping[str, int]) -> None:
         """Leave these channel groups with as many channels, whichever they are."""
         kept = {
-            it.name: it.first_channels(channels[it.name])
-            for it in self.channel_groups()
-            if channels.get(it.name, it.units * it.size) != it.units * it.size
+            group.name: group.first_channels(channels[group.name])
+            for group in self.channel_groups()
+            if channels.get(group.name, group.units * group.size) != group.units * group.size
         }
         if kept:
             keep_channels(self.body, self.coupling, kept)
@@ -88,6 +98,11 @@ class Network(nn.Module):
     @property
     def is_quantized(self) -> bool:
         return any(isinstance(part, QUANTIZED_PARTS) for part in self.modules())
+
+    @property
+    def has_attention(self) -> bool:
+        is_loose = any(operator(node) == "scaled_dot_product_attention" for node in self.body.graph.nodes)
+        return is_loose or any(self.sublayers())
 
     def word_table(self, vocabulary: int) -> Tensor | None:
         """(vocabulary, width): the float embedding table that has an entry for each token, if there is one."""
@@ -132,7 +147,7 @@ class Network(nn.Module):
     def _apply(self, fn: Any, recurse: bool = True) -> "Network":
         """Follow `to()` and its kin in the graph too, where operators that make tensors name a device."""
         super()._apply(fn, recurse)
-        device = self.device
+        device = fn(torch.empty(0, device=self.device)).device
         for node in self.body.graph.nodes:
             node.args, node.kwargs = fx.node.map_aggregate(
                 (node.args, node.kwargs), lambda value: device if isinstance(value, torch.device) else value
@@ -150,10 +165,10 @@ class Whole(nn.Module):
 
     def forward(self, *inputs: Any, **named: Tensor) -> Any:
         assert self.network.outputs
-        found: list[tuple[Tensor, ...]] = []
-        with self.network.body.register_forward_hook(lambda _, __, outputs: found.append(outputs)):
+        with recording({"body": self.network.body}) as calls:
             self.network(*inputs, **named)
-        return self.network.outputs.held(found[0][1:] if isinstance(found[0], tuple) else found)
+        outputs = calls["body"].output
+        return self.network.outputs.held(outputs[1:] if isinstance(outputs, tuple) else [outputs])
 
 
 def for_the_user(network: Network) -> nn.Module:

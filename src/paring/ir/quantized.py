@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.ir.layers import Add, Convolution, EmbeddingTable, Layer, Linear, Matrix, Window, times_inputs
-from paring.ir.quantizers import ActivationQuantizer, in_groups, round_groups, through
+from paring.ir.quantizers import ActivationQuantizer, in_groups, round_groups, straight_through
 from paring.serve.precision import Precision
 
 BIAS_LIMIT = 2**30  # a convolution adds its bias to 32-bit sums
@@ -13,7 +13,7 @@ BIAS_LIMIT = 2**30  # a convolution adds its bias to 32-bit sums
 def stored_scale(log_scale: Tensor, precision: Precision) -> Tensor:
     """Scales as the file holds them. Those of groups are many, so they take 16 bits."""
     scale = log_scale.exp()
-    return through(scale, scale.bfloat16().float()) if precision.group else scale
+    return straight_through(scale, scale.bfloat16().float()) if precision.group else scale
 
 
 def weight_of(integers: Tensor, zero: Tensor, scale: Tensor, group: int | None) -> Tensor:
@@ -66,7 +66,7 @@ class QuantizedLayer(nn.Module):
     def integers(self) -> Tensor:
         if not self.weight.is_floating_point():
             return self.weight
-        return through(self.weight, self.weight.detach().round().clamp_(0, self.precision.top))
+        return straight_through(self.weight, self.weight.detach().round().clamp_(0, self.precision.top))
 
     def scale(self) -> Tensor:
         return stored_scale(self.log_scale, self.precision)
@@ -101,7 +101,7 @@ class QuantizedLayer(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if self.output is None:
             return self.form(self.rounded(inputs), self.float_weight(), self.bias)
-        bias = through(self.bias, self.bias_steps() * self.sum_scale())
+        bias = straight_through(self.bias, self.bias_steps() * self.sum_scale())
         return self.output(self.form(self.rounded(inputs), self.float_weight(), bias))
 
     def to_float(self) -> Layer:

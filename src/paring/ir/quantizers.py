@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-def through(values: Tensor, rounded: Tensor) -> Tensor:
+def straight_through(values: Tensor, rounded: Tensor) -> Tensor:
     """Exactly `rounded`, with the gradient of `values`: values + detach(rounded - values)."""
-    return _Through.apply(values, rounded.detach()) if values.requires_grad else rounded
+    return _StraightThrough.apply(values, rounded.detach()) if values.requires_grad else rounded
 
 
-class _Through(torch.autograd.Function):
+class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: Tensor, rounded: Tensor) -> Tensor:
         return rounded
@@ -30,7 +30,9 @@ class _FakeQuantize(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, log_scale: Tensor, zero: Tensor, step: Tensor, top: int) -> Tensor:
-        steps, low = inputs / step, -float(zero)
+        # A plain number is quicker on a CPU, and reading one would stall a GPU.
+        low: Any = -float(zero) if zero.is_cpu else -zero.detach()
+        steps = inputs / step
         outputs = steps.round().clamp_(low, low + top).mul_(step)
         context.save_for_backward(inputs, steps, outputs, step)
         context.bounds = low - 0.5, low + top + 0.5
@@ -39,7 +41,11 @@ class _FakeQuantize(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, steps, outputs, step = context.saved_tensors
-        inside = torch.ops.aten.hardtanh_backward(gradient, steps, *context.bounds)
+        low, high = context.bounds
+        if steps.is_cpu:
+            inside = torch.ops.aten.hardtanh_backward(gradient, steps, low, high)
+        else:
+            inside = gradient * ((low < steps) & (steps < high))
         to_log_scale = (gradient * outputs).addcmul_(inside, inputs, value=-1).sum(dtype=torch.float32)
         to_zero = (inside - gradient).mul_(step).sum(dtype=torch.float32) if context.needs_input_grad[2] else None
         return inside, to_log_scale, to_zero, None, None
@@ -82,7 +88,7 @@ class ActivationQuantizer(nn.Module):
         return self.scale() if self.channel_scale is None else self.scale() * self.channel_scale
 
     def zero(self) -> Tensor:
-        return through(self.offset, self.offset.detach().round().clamp(0, self.top))
+        return straight_through(self.offset, self.offset.detach().round().clamp(0, self.top))
 
     def forward(self, inputs: Tensor) -> Tensor:
         step = self.step() if self.peak is None else self.step() * token_gains(inputs, self.peak)
@@ -110,7 +116,7 @@ def group_steps(inputs: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor]:
 
 def round_groups(inputs: Tensor, bits: int, group: int) -> Tensor:
     steps, scale = group_steps(inputs, bits, group)
-    return through(inputs, steps.mul_(scale).flatten(-2)[..., : inputs.shape[-1]])
+    return straight_through(inputs, steps.mul_(scale).flatten(-2)[..., : inputs.shape[-1]])
 
 
 def to_nibbles(integers: Tensor) -> Tensor:

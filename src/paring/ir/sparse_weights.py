@@ -1,4 +1,4 @@
-"""A sparse weight as its nonzero values, and a bit for each of its places."""
+"""A sparse weight as its nonzero values, and a bit for each of its positions."""
 
 import numpy as np
 import torch

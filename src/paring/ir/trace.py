@@ -1,12 +1,12 @@
 """The values that flow through a graph on one example, and questions asked by replacing some of them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-_LAYOUT = {"view", "reshape", "_unsafe_view", "transpose", "permute", "contiguous", "clone", "unflatten"}
+_LAYOUT = {"view", "reshape", "_unsafe_view", "transpose", "permute", "contiguous", "clone", "unflatten", "type_as"}
 
 
 def operator(node: fx.Node) -> str:
@@ -65,12 +65,15 @@ class Trace:
         """None for what isn't a tensor, or was added to the graph since."""
         return getattr(self._values.get(node), "shape", None)
 
-    def rerun(self, wanted: fx.Node, replaced: dict[fx.Node, Tensor]) -> Tensor:
-        """The value of `wanted` if the `replaced` nodes had given these values instead."""
-        stale = reachable(replaced, data_users) & reachable([wanted], data_inputs)
+    def rerun(
+        self, wanted: fx.Node, replaced: dict[fx.Node, Tensor], skipped: Mapping[fx.Node, fx.Node] | None = None
+    ) -> Tensor:
+        """The value of `wanted` if the `replaced` nodes had given these values, and the `skipped` ones another's."""
+        needed = reachable([wanted], lambda node: [] if node in replaced else data_inputs(node))
+        stale = reachable(replaced.keys() & needed, lambda node: needed.intersection(data_users(node)))
         values = self._interpreter.env = self._values | replaced
         for node in sorted(stale - replaced.keys()):
-            values[node] = self._interpreter.run_node(node)
+            values[node] = values[skipped[node]] if skipped and node in skipped else self._interpreter.run_node(node)
         return values[wanted]
 
 

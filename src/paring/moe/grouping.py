@@ -22,8 +22,8 @@ def group_neurons(effects: Tensor, estimates: Tensor, routing: Routing, generato
         on = _picks(estimates, homes, routing).to(effects.dtype)
         homes = balanced(effects.T @ functional.pad(on, (0, 1), value=1), room)
     if routing.groups > 1:
-        places = _neighbours(_picks(estimates, homes, routing).float(), routing.groups).argsort()
-        homes = functional.pad(places, (0, 1), value=routing.experts)[homes]
+        positions = _neighbours(_picks(estimates, homes, routing).float(), routing.groups).argsort()
+        homes = functional.pad(positions, (0, 1), value=routing.experts)[homes]
     return homes.argsort(stable=True)
 
 
@@ -61,8 +61,8 @@ def _by_similarity(estimates: Tensor, totals: Tensor, room: Tensor, generator: t
 def _neighbours(on: Tensor, groups: int) -> Tensor:
     """The experts in an order in which each run of a group's length is often on together."""
     together, left, order = on.T @ on, torch.ones_like(on[0], dtype=torch.bool), list[int]()
-    for place in range(len(left)):
-        members = order[place - place % (len(left) // groups) :]
+    for position in range(len(left)):
+        members = order[position - position % (len(left) // groups) :]
         pulls = together[members].sum(0) if members else together.diagonal()
         order.append(int(pulls.masked_fill(~left, -1).argmax()))
         left[order[-1]] = False

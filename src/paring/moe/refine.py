@@ -1,15 +1,16 @@
 """Training a mixture on the dense model's outputs, and its routers on what their experts really give."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from paring.ir.experts import Experts, block_sums, highest
 from paring.ir.network import Network
+from paring.ir.recording import Call, recording
 from paring.train.cache import TeacherBatch
 from paring.train.learning_rates import PRETRAINED_RATE, rates_of
 from paring.train.loader import TeacherLoader
@@ -19,6 +20,7 @@ from paring.train.schedule import Steps
 
 _RATE_SHARE = 0.5  # of a pruned student's: nothing was taken away that has to be learned again
 _ROUTER_STEP = 0.01  # of the typical size of a router's weights
+_ROUTER_WEIGHT = 0.1  # of their loss, beside the model's
 _ROUTER_TOKENS = 256  # of a batch
 
 
@@ -37,31 +39,25 @@ class Use:
     recall: float  # the share of the experts with the highest true sums that are on
 
 
-@contextmanager
-def _choices(network: Network) -> Iterator[dict[Experts, Choice]]:
-    """While this is open, the dict holds each layer's latest."""
-    found: dict[Experts, Choice] = {}
+@torch.no_grad()
+def _choice(experts: Experts, call: Call) -> Choice:
+    inputs, expand, _, previous = call.arguments
+    some, router = slice(None, None, 1 + len(inputs) // _ROUTER_TOKENS), experts.router
+    activations = router.neurons(expand(inputs[some]))[:, : experts.routing.routed]
+    sums = block_sums(activations, router.gains, experts.routing.experts)
+    return Choice(inputs[some].detach(), None if previous is None else previous[some], sums)
 
-    @torch.no_grad()
-    def mark(experts: Experts, arguments: tuple[Tensor, nn.Module, nn.Module, Tensor | None]) -> None:
-        inputs, expand, _, previous = arguments
-        some, router = slice(None, None, 1 + len(inputs) // _ROUTER_TOKENS), experts.router
-        activations = router.neurons(expand(inputs[some]))[:, : experts.routing.routed]
-        sums = block_sums(activations, router.gains, experts.routing.experts)
-        found[experts] = Choice(inputs[some].detach(), None if previous is None else previous[some], sums)
 
-    with ExitStack() as markers:
-        for experts in network.find(Experts).values():
-            markers.enter_context(experts.register_forward_pre_hook(mark))
-        yield found
+def _recording_experts(network: Network) -> AbstractContextManager[dict[Experts, Call]]:
+    return recording({experts: experts for experts in network.find(Experts).values()})
 
 
 def router_loss(experts: Experts, choice: Choice) -> Tensor:
     """The divergence between the true sums and the estimated ones, each as shares of their token's total."""
 
     def divergence(wanted: Tensor, given: Tensor) -> Tensor:
-        wanted, given = ((it + 1e-4 * it.mean(1, keepdim=True) + 1e-20) for it in (wanted, given))
-        wanted, given = (it / it.sum(1, keepdim=True) for it in (wanted, given))
+        wanted, given = ((sums + 1e-4 * sums.mean(1, keepdim=True) + 1e-20) for sums in (wanted, given))
+        wanted, given = (sums / sums.sum(1, keepdim=True) for sums in (wanted, given))
         return (wanted * (wanted / given).log()).sum(1).mean()
 
     router, routing = experts.router, experts.routing
@@ -78,14 +74,20 @@ def refine(
 ) -> bool:
     """Train in place, and keep the state with the lowest `error`. False if that is the first."""
     usual = rates_of(network, PRETRAINED_RATE)
-    rates: dict[Tensor, float] = {it: _RATE_SHARE * usual[name] for name, it in network.named_parameters()}
+    rates: dict[Tensor, float] = {
+        parameter: _RATE_SHARE * usual[name] for name, parameter in network.named_parameters()
+    }
     for experts in network.find(Experts).values():
-        rates |= {it: _ROUTER_STEP * float(it.detach().abs().median()) for it in experts.router.parameters()}
+        rates |= {
+            parameter: _ROUTER_STEP * float(parameter.detach().abs().median())
+            for parameter in experts.router.parameters()
+        }
 
     def loss(batch: TeacherBatch) -> Tensor:
-        with _choices(network) as choices:
+        with _recording_experts(network) as calls:
             imitation = loader.teacher.loss(network, batch)
-        return imitation + 0.1 * torch.stack([router_loss(*both) for both in choices.items()]).mean()
+        routing = [router_loss(experts, _choice(experts, call)) for experts, call in calls.items()]
+        return imitation + _ROUTER_WEIGHT * torch.stack(routing).mean()
 
     return retrain(
         network,
@@ -100,12 +102,15 @@ def refine(
 
 @torch.no_grad()
 def measure_use(network: Network, batches: list[dict[str, Tensor]]) -> dict[Experts, Use]:
-    picks: dict[Experts, list[tuple[Tensor, Tensor]]] = {it: [] for it in network.find(Experts).values()}
+    picks: dict[Experts, list[tuple[Tensor, Tensor]]] = {experts: [] for experts in network.find(Experts).values()}
     for batch in batches:
-        with _choices(network) as choices:
+        with _recording_experts(network) as calls:
             network(**batch)
-        for experts, it in choices.items():
-            picks[experts].append((experts.route(it.inputs, it.previous)[1], highest(it.sums, experts.routing.active)))
+        for experts, call in calls.items():
+            choice = _choice(experts, call)
+            picks[experts].append(
+                (experts.route(choice.inputs, choice.previous)[1], highest(choice.sums, experts.routing.active))
+            )
     uses = {}
     for experts, pairs in picks.items():
         on, best = map(torch.cat, zip(*pairs, strict=True))

@@ -8,6 +8,7 @@ from torch import Tensor
 from paring.ir.experts import Neurons, Router
 from paring.ir.layers import Linear
 from paring.serve.routing import Routing
+from paring.train.least_squares import damped_cholesky
 
 MOST_COST = 0.07  # of the dense layer's weights, and of its multiplications
 _RANK_MULTIPLE = 16
@@ -26,9 +27,8 @@ class Whitening:
     def of(cls, inputs: Tensor) -> "Whitening":
         centred = inputs - inputs.mean(0)
         covariance = centred.T @ centred / len(inputs)
-        variances = covariance.diagonal()
-        variances += _DAMPING * (variances + variances.mean()) + 1e-12
-        return cls(inputs.mean(0), torch.linalg.cholesky(covariance))
+        ridge = _DAMPING * (covariance.diagonal() + covariance.diagonal().mean()) + 1e-12
+        return cls(inputs.mean(0), damped_cholesky(covariance, ridge)[1])
 
 
 def low_rank(weight: Tensor, bias: Tensor, whitening: Whitening, worth: Tensor, rank: int) -> tuple[Linear, Linear]:

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from paring.ir.blocks import Block, split_into_blocks
-from paring.ir.capture.program import Batch
-from paring.ir.feed_forward import Branch, feed_forward_layers
-from paring.ir.network import Network
-from paring.ir.recording import arguments_of, input_of
+from paring.ir.feed_forward import feed_forward_layers
+from paring.ir.network import Batch, Network
+from paring.ir.recording import first_call, recording
+from paring.ir.sublayer import Branch
 from paring.moe.samples import FIRST_TOKENS_SHARE, first_tokens, layers_in
 from paring.moe.split import neurons_of
 from paring.train.devices import mixed_precision
 from paring.train.layerwise import Pair, Sample, token_energy
-from paring.train.least_squares import Moments, inverse_factor
+from paring.train.least_squares import Damping, Moments, damped_cholesky
 from paring.train.loop import Progress
 
 
@@ -35,11 +35,10 @@ def make_up_for_skips(
             observe, moments = partial(_observe, pair, block, layers[path], dense_layers[path]), None
             for features, misses, weights in map(observe, samples):
                 moments = moments or Moments(features, misses.shape[1])
-                with mixed_precision(dense.device):
-                    moments.add(features, misses, weights)
+                moments.add(features, misses, weights)
             assert moments
             change, shift = _fit(moments, layers[path].project.weight.shape[1])
-            features, misses, weights = (torch.cat(it).float() for it in zip(*map(observe, judges), strict=True))
+            features, misses, weights = (torch.cat(parts).float() for parts in zip(*map(observe, judges), strict=True))
             guesses = features @ change + shift
             trust = ((weights * guesses * misses).sum() / ((weights * guesses**2).sum() + 1e-30)).clamp(0, 1)
             _apply(layers[path], trust * change, trust * shift)
@@ -48,21 +47,23 @@ def make_up_for_skips(
 
 
 def _observe(
-    pair: Pair, block: Block, layer: Branch, float_model: Branch, sample: Sample
+    pair: Pair, block: Block, layer: Branch, dense_layer: Branch, sample: Sample
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For each token, what the layer's output is made from, how far it misses the float model's, and its weight."""
     experts, neurons = layer.experts, neurons_of(layer)
     assert experts
-    with mixed_precision(pair.float_model.device), first_tokens(pair.network) as firsts:
-        theirs = input_of(float_model.expand, partial(block, pair.float_model, sample.batch, sample.float_stream))
-        wanted = float_model.project(neurons(float_model.expand(theirs)))
-        inputs, *_, previous = arguments_of(experts, partial(block, pair.network, sample.batch, sample.stream))
+    with mixed_precision(pair.float_model.device), recording({layer: layer}) as calls:
+        theirs = first_call(
+            dense_layer.expand, partial(block, pair.float_model, sample.batch, sample.float_stream)
+        ).input
+        wanted = dense_layer.project(neurons(dense_layer.expand(theirs)))
+        inputs, *_, previous = first_call(experts, partial(block, pair.network, sample.batch, sample.stream)).arguments
         summary, on, _ = experts.route(inputs, previous)
         values, off = experts.masked(neurons(layer.expand(inputs)), on), (~on).to(summary.dtype)
         misses = wanted - layer.project(values) - off @ experts.stand_ins
     energy = token_energy(wanted)
     weights = (4 * energy.median() / energy).clamp(max=1)  # huge tokens count as others do
-    if (first := firsts.get(layer)) is not None:
+    if (first := first_tokens(pair.network, layer, calls[layer])) is not None:
         weights[first] *= 1 + FIRST_TOKENS_SHARE * len(weights) / len(first)
     return torch.cat([values, off, summary], 1), misses, weights
 
@@ -73,8 +74,9 @@ def _fit(moments: Moments, neurons: int) -> tuple[Tensor, Tensor]:
     # Features of three kinds, on very different scales, are damped alike.
     scales = torch.ones_like(mean)
     scales[neurons:] = (covariance.diagonal()[:neurons].median() + 1e-12).sqrt()
-    factor = inverse_factor(covariance * torch.outer(scales, scales), (mean * scales).square().mean(), moments.count)
-    change = scales[:, None] * (factor.T @ (factor @ (cross * scales[:, None])))
+    covariance = covariance * torch.outer(scales, scales)
+    lower = damped_cholesky(covariance, Damping().ridge(covariance, mean * scales, moments.count))[1]
+    change = scales[:, None] * torch.cholesky_solve(cross * scales[:, None], lower)
     return change, miss - mean @ change
 
 

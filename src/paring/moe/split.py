@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from paring.ir.experts import Experts, Neurons
-from paring.ir.feed_forward import Branch
 from paring.ir.layers import Linear
+from paring.ir.sublayer import Branch
 from paring.moe.grouping import group_neurons
 from paring.moe.routers import MOST_COST, Whitening, fill, follow, low_rank, ranks, router_cost
 from paring.options import RouterKind
@@ -65,7 +65,9 @@ def plan_routing(layer: Branch, config: SplitConfig, follows: Branch | None) -> 
     if config.router == "chain" and follows and follows.experts:
         routing = replace(routing, follows=follows.name, states=follows.experts.routing.experts)
     trials = (replace(routing, rank=rank) for rank in ranks(inputs))
-    return next((it for it in trials if router_cost(it, neurons_of(layer), inputs, outputs) <= MOST_COST), routing)
+    return next(
+        (trial for trial in trials if router_cost(trial, neurons_of(layer), inputs, outputs) <= MOST_COST), routing
+    )
 
 
 @torch.no_grad()

@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paring.backends.onnx.memory import megabytes_in_memory
 from paring.ir.counting import count_weights
 from paring.ir.network import Network
+from paring.options import flag_of
 from paring.passes.job import Job, typical_feed
 from paring.passes.original import Original
-from paring.serve.session import Session, file_megabytes
-from paring.serve.timing import Speed, time_serving, with_own_cache
+from paring.serve.session import file_megabytes
+from paring.serve.timing import Speed
 
 TIMED = ("latency", "latency_p95", "speedup")
 _TIMING_SECONDS = 1.5
@@ -48,7 +48,7 @@ class Budgets:
 
     def asked(self, name: str) -> str:
         """As it is typed."""
-        return f"--{name.replace('_', '-')} {self.limits[name]:.10g}"
+        return f"{flag_of(name)} {self.limits[name]:.10g}"
 
     def excess(self, name: str, value: float) -> float:
         """How many times over that budget a model with this value is."""
@@ -80,7 +80,7 @@ class Budgets:
             values["parameters"] = count_weights(network, tables=True)
         if "memory" in names:
             if file not in self._memories:
-                self._memories[file] = megabytes_in_memory(file, typical_feed(job), job.options.serve_threads)
+                self._memories[file] = job.backend.megabytes_in_memory(file, typical_feed(job))
             values["memory"] = self._memories[file]
         if any(name in TIMED for name in names):
             own, originals = speeds or self._time(file, job)
@@ -91,10 +91,7 @@ class Budgets:
 
     def _time(self, file: Path, job: Job) -> tuple[Speed, Speed]:
         """The original is only timed if a speed-up needs it."""
-        encoders = {file: job.encoder} | ({self.original.file: self.job.encoder} if "speedup" in self.limits else {})
-        sessions = {
-            path: with_own_cache(Session(path, job.options.serve_threads, takes_turns=True), encoder)
-            for path, encoder in encoders.items()
-        }
-        speeds = time_serving(sessions, job.encoder, job.validation, [job.options.batch_size], _TIMING_SECONDS)
-        return speeds[file][0], speeds.get(self.original.file, speeds[file])[0]
+        files = [self.original.file, file] if "speedup" in self.limits else [file]
+        encoder, sizes = self.job.encoder, [job.options.batch_size]
+        speeds = job.backend.time({path: path for path in files}, encoder, job.validation, sizes, _TIMING_SECONDS)
+        return speeds[file][0], speeds[files[0]][0]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from paring.backends.backend import Backend
 from paring.backends.latency_table import LatencyTable
 from paring.ir.blocks import Block
 from paring.ir.cascade import Cascade
@@ -21,9 +22,14 @@ from paring.train.teacher import Mix
 def layers(original: Network, compressed: Network) -> list[LayerCut]:
     channel_groups = [
         LayerCut(
-            it.name, "heads" if it.size > 1 else "channels", it.units, compressed.channels[it.name] // it.size, 1, 1
+            group.name,
+            "heads" if group.size > 1 else "channels",
+            group.units,
+            compressed.channels[group.name] // group.size,
+            1,
+            1,
         )
-        for it in original.channel_groups()
+        for group in original.channel_groups()
     ]
     return [
         LayerCut(
@@ -40,7 +46,7 @@ def distilling(mix: Mix, student: str | None, lessons: int) -> list[str]:
 
 
 def parameters(original: Network, compressed: Network) -> str:
-    zeros = sum(int((it.weight == 0).sum()) for it in compressed.find(Layer).values() if is_sparse(it.weight))
+    zeros = sum(int((layer.weight == 0).sum()) for layer in compressed.find(Layer).values() if is_sparse(layer.weight))
     before, after = (count_weights(network, tables=True) for network in (original, compressed))
     left_out = f" The file leaves {zeros:,} zeros out. They are put back on loading, so they save no time or memory."
     return f"It has {after - zeros:,} parameters, and the original {before:,}.{left_out * bool(zeros)}"
@@ -59,7 +65,8 @@ def steps(original: Network, compressed: Network, *, retrained: bool) -> list[st
     if any(layer.attends for layer, _ in compressed.sublayers()):
         narrows = any(stack.first_only for stack in stacks)
         said.append(
-            "Padding is skipped, and query, key and value are one layer"
+            ("Padding is skipped, and query" if any(stack.padding for stack in stacks) else "Query")
+            + ", key and value are one layer"
             + ("; the last layers compute only the first token." if narrows else ".")
         )
     cut = layers(original, compressed)
@@ -75,15 +82,24 @@ def steps(original: Network, compressed: Network, *, retrained: bool) -> list[st
             said.append(f"The residual stream was narrowed from {before:,} to {after:,} channels while distilling.")
     if any(embeddings.folded for embeddings in compressed.embeddings().values()):
         said.append("The embedding tables were narrowed with it.")
-    if routings := [it.routing for it in compressed.find(Experts).values()]:
-        on, total = sum(it.neurons_on for it in routings), sum(it.routed + it.shared for it in routings)
-        runs = "ONNX Runtime's MoE operators" if any(it.fused for it in routings) else "gathering each expert's tokens"
+    if routings := [experts.routing for experts in compressed.find(Experts).values()]:
+        on, total = (
+            sum(routing.neurons_on for routing in routings),
+            sum(routing.routed + routing.shared for routing in routings),
+        )
+        runs = (
+            "the runtime's own operator"
+            if any(routing.fused for routing in routings)
+            else "gathering each expert's tokens"
+        )
         said.append(
             f"{len(routings)} feed-forward layer{'s are' if routings[1:] else ' is'} split into experts, with "
             f"{routings[0].router} routers computed from the weights. A token runs {on / total:.0%} of the neurons, "
             f"and the file skips the others by {runs}."
         )
-    kinds = Counter((isinstance(it.form, Window), it.precision) for it in compressed.find(QuantizedLayer).values())
+    kinds = Counter(
+        (isinstance(layer.form, Window), layer.precision) for layer in compressed.find(QuantizedLayer).values()
+    )
     for (convolves, precision), number in kinds.items():
         subject = f"{'convolution' if convolves else 'matrix layer'}{'s have' if number > 1 else ' has'}"
         said.append(f"{number} {subject} {_widths(precision)}.")
@@ -126,32 +142,20 @@ def _widths(precision: Precision) -> str:
     return f"{weights}, and {precision.activation_bits}-bit activations with {activations}"
 
 
-def modules(network: Network, blocks: list[Block], before: dict[str, float], after: dict[str, float]) -> list[Module]:
+def modules(
+    backend: Backend, network: Network, blocks: list[Block], before: dict[str, float], after: dict[str, float]
+) -> list[Module]:
     layers = network.find(QuantizedLayer)
     return [
         Module(
-            name, it.precision.weight_bits, it.precision.activation_bits, it.precision.kernel, before[path], after[path]
+            name,
+            layer.precision.weight_bits,
+            layer.precision.activation_bits,
+            backend.kernel(layer.precision),
+            before[path],
+            after[path],
         )
         for block in blocks
         for path, name in block.layers.items()
-        if (it := layers.get(path))
+        if (layer := layers.get(path))
     ]
-
-
-def kernel_notes(network: Network) -> list[str]:
-    """Where a width has no kernel of its own."""
-    notes = []
-    for precision in (layer.precision for layer in network.find(QuantizedLayer).values()):
-        bits, kernel = precision.weight_bits, precision.kernel
-        if bits < {"int8": 7, "4-bit groups": 4, "8-bit groups": 7, "float": 32}[kernel]:
-            wider = {"int8": "8-bit", "4-bit groups": "4-bit", "8-bit groups": "8-bit", "float": "float"}[kernel]
-            notes.append(
-                f"{bits}-bit weights have no fast kernel here, so they run in the {wider} one with the same values. "
-                f"They are widened on loading: they save disk, and no memory or time over {wider} weights."
-            )
-        if precision.activation_bits and precision.activation_bits < 8:
-            notes.append(
-                f"No CPU kernel takes {precision.activation_bits}-bit activations, so they run in a wider one with the "
-                "same values. That is slower than 8 bits."
-            )
-    return list(dict.fromkeys(notes))

@@ -11,16 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paring.backends.backend import Backend
 from paring.backends.latency_table import LatencyTable, read_table
+from paring.backends.onnx.backend import OnnxBackend
 from paring.data.rows import Rows, one_by_one, read_rows
 from paring.data.split import FEWEST_TEST_ROWS, USUAL_PIXELS, Split, split_rows, to_judge
 from paring.errors import InputError
 from paring.evaluation.verdict import with_labels
-from paring.ir.capture.program import Batch
-from paring.options import CompressOptions, DistillOptions, Options
+from paring.ir.network import Batch
+from paring.options import BudgetOptions, CompressOptions, DistillOptions, Options
 from paring.passes.original import choose_task
-from paring.serve.encoders import Encoder
-from paring.serve.encoding import FEWEST_ROWS_TO_SHOW_A_TOKEN, TextEncoder
+from paring.serve.encoding import FEWEST_ROWS_TO_SHOW_A_TOKEN, Encoder
 from paring.serve.images import ImageEncoder
 from paring.serve.prompts import PromptEncoder, in_pieces, single_texts
 from paring.serve.session import Feed
@@ -38,6 +39,7 @@ _SAMPLE_ROWS, _SAMPLE_BATCHES = 256, 6
 @dataclass(frozen=True)
 class Job:
     options: Options
+    backend: Backend
     source: Source
     encoder: Encoder
     task: Task
@@ -53,20 +55,18 @@ class Job:
     notes: tuple[str, ...] = ()  # sentences on the rows and labels that were left out
 
 
-def prepare(
-    model: Model,
-    data: Any,
-    eval_data: Any,
-    options: Options,
-    tokenizer: Any,
-    image_processor: Any,
-) -> Job:
+def prepare(model: Model, data: Any, eval_data: Any, options: Options) -> Job:
     if options.task:
         task_named(options.task)
-    target = None if options.target is None else read_table(Path(options.target))
+    target = read_table(Path(options.target)) if isinstance(options, BudgetOptions) and options.target else None
     wants_labels = bool(options.needs_labels) or (isinstance(options, DistillOptions) and options.alpha is None)
     source = open_source(
-        model, options.task, tokenizer, image_processor, revision=options.revision, subfolder=options.subfolder
+        model,
+        options.task,
+        options.tokenizer,
+        options.image_processor,
+        revision=options.revision,
+        subfolder=options.subfolder,
     )
     generates, generator = source.task == Generation.name, np.random.default_rng(options.seed)
     usual = task_named(name) if (name := options.task or source.task) else Task
@@ -135,6 +135,7 @@ def prepare(
     floor = metric.floor if options.max_drop is None else options.max_drop
     return Job(
         options,
+        OnnxBackend(options.threads, options.serve_threads, isinstance(options, CompressOptions) and options.portable),
         source,
         encoder,
         task,
@@ -198,9 +199,8 @@ def typical_feed(job: Job) -> Feed:
 
 def token_counts(job: Job, generator: np.random.Generator) -> Tensor | None:
     """For each token, how many distinct rows of a sample of the training rows hold it, if they are text."""
-    if not isinstance(job.encoder, TextEncoder | PromptEncoder):
-        return None
-    return torch.tensor(job.encoder.counts(job.train.take(generator.permutation(len(job.train))[:_COUNTED_ROWS])))
+    counts = job.encoder.counts(job.train.take(generator.permutation(len(job.train))[:_COUNTED_ROWS]))
+    return None if counts is None else torch.tensor(counts)
 
 
 def common_tokens(job: Job) -> Tensor | None:

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from paring.evaluation.verdict import with_labels
-from paring.ir.capture.program import Batch
-from paring.ir.stack import Sublayer
+from paring.ir.network import Batch
+from paring.ir.sublayer import Sublayer
 from paring.passes.candidate import Candidate
 from paring.passes.run import Run
 from paring.serve.encoders import run_rows
-from paring.serve.session import Session
 from paring.train.cache import TeacherBatch
 from paring.train.loader import TeacherLoader
 from paring.train.schedule import Deadline
@@ -44,7 +43,7 @@ class Labelling:
 
     def offer(self, whole: Candidate, floor_used: float) -> None:
         """The original in integers, which answers in the teacher's place if it is faithful and faster."""
-        if floor_used <= _MOST_FLOOR_USED and not whole.network.caches:
+        if floor_used <= _MOST_FLOOR_USED and not self._run.job.task.generates:
             self._quantized = whole
 
     def score_on_labels(self) -> float:
@@ -53,7 +52,7 @@ class Labelling:
         rows, labels = with_labels(job.validation, job.task) if job.trains_on_labels else (job.validation, None)
         if labels is None:
             return 0.0
-        session = Session(self._quantized.file if self._quantized else self._run.original.file, job.options.threads)
+        session = job.backend.open(self._quantized.file if self._quantized else self._run.original.file)
         outputs = run_rows(job.task.digesting(session), job.encoder, rows.take(slice(_SCORED_ROWS)))
         return job.task.metrics()[0].scorer(outputs, labels[: len(outputs)])(np.arange(len(outputs)))
 
@@ -70,9 +69,7 @@ class Labelling:
         layers = {path: sublayer for path, sublayer in network.find(Sublayer).items() if path in readouts}
         for path, sublayer in layers.items():
             sublayer.readout = readouts[path]
-        session = Session(
-            run.export(network) if layers else self._quantized.file, run.job.options.threads, takes_turns=True
-        )
+        session = run.job.backend.open(run.export(network) if layers else self._quantized.file)
 
         def answer(batch: Batch) -> TeacherBatch:
             given = session.all_outputs({name: values.numpy() for name, values in batch.items()})

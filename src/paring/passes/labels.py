@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from paring.data.rows import Rows
 from paring.evaluation.verdict import has_label, with_labels
-from paring.ir.capture.program import Batch
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
 from paring.passes.job import Job
 from paring.serve.session import Feed
 from paring.tasks import Generation
@@ -30,7 +29,7 @@ def labeller_of(job: Job, rows: Rows) -> Labeller | None:
     if (labels := with_labels(rows, job.task)[1]) is None:
         return None
     present = np.ones(len(rows), bool) if job.task.empty_label_counts else has_label(rows)
-    places = present.cumsum() - 1
+    positions = present.cumsum() - 1
 
     def label(batch: Batch, numbers: NDArray[np.intp]) -> Batch:
         some, device = present[numbers], next(iter(batch.values())).device
@@ -41,7 +40,7 @@ def labeller_of(job: Job, rows: Rows) -> Labeller | None:
             whole = job.encoder(rows.take(numbers)).feed(np.arange(len(numbers)))
             return {name: array[some] for name, array in whole.items()}
 
-        found = {"rows": np.flatnonzero(some), "values": job.task.targets(labels[places[numbers[some]]], feed)}
+        found = {"rows": np.flatnonzero(some), "values": job.task.targets(labels[positions[numbers[some]]], feed)}
         return {name: torch.tensor(array, device=device) for name, array in found.items()}
 
     return label

@@ -7,7 +7,7 @@ import numpy as np
 
 from paring.ir.channels import ChannelGroup
 from paring.ir.network import Network
-from paring.ir.stack import Sublayer
+from paring.ir.sublayer import Sublayer
 
 Part = Sublayer | ChannelGroup
 _KERNEL_WIDTH = 16

@@ -3,34 +3,28 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
-from paring.backends.latency_table import LatencyTable, Timing, Work
-from paring.backends.onnx.profile import profiled_sizes, time_kernels
+from paring.backends.latency_table import LatencyTable, Timing, Work, profiled_sizes
+from paring.ir.attention import Attention
 from paring.ir.channels import ChannelGroup, length
 from paring.ir.counting import count_weights
 from paring.ir.layers import Convolution, Layer
 from paring.ir.network import Network
-from paring.ir.recording import marking
-from paring.ir.stack import Flow, Sublayer
+from paring.ir.recording import recording
+from paring.ir.sublayer import Sublayer
 from paring.passes.job import Job, typical_feed
-from paring.passes.latency import PriceList
 from paring.passes.prices import Part, Price, unit_step
+from paring.passes.sublayer_prices import SublayerPrices
 from paring.report.measurements import describe_machine
 from paring.train.devices import run_network
-from paring.train.hints import watch
 from paring.train.schedule import Schedule
-
-_SECONDS_FOR_A_KERNEL = 0.02
 
 
 def weight_prices(network: Network, tables: bool) -> dict[Part, Price]:
     prices: dict[Part, Price] = {
-        sublayer: Price(0, 0, sublayer.mixer.size * sublayer.width * (4 if sublayer.attends else 2))
-        for sublayer, _ in network.sublayers()
+        sublayer: Price(0, 0, _weights_of_a_unit(sublayer)) for sublayer, _ in network.sublayers()
     }
     works = _works(network, {}, integer=False)
     prices |= _channel_group_prices(network, works, lambda work: float(work.amounts()[2]))
@@ -43,32 +37,27 @@ class Latency:
     A target's prices are those measured here, scaled by how its kernels' times differ from this machine's.
     """
 
-    def __init__(self, network: Network, job: Job, scratch: Path, integer: bool, schedule: Schedule) -> None:
+    def __init__(self, network: Network, job: Job, integer: bool, schedule: Schedule) -> None:
         self._integer, self._target, threads = integer, job.target, job.options.serve_threads
-        self._places: dict[str, int] = {}
-
-        def mark(path: str, _: Tensor, output: Tensor) -> None:
-            self._places[path] = output.numel() // len(network.find(Layer)[path].weight)
-
-        loose = [f"body.{name}" for name in _loose(network)]
-        with watch(network, list(network.find(Sublayer))[:1]) as states, marking(network, loose, mark):
+        layers, last = _loose(network), [sublayer for sublayer, _ in network.sublayers()][-1:]
+        with recording(layers) as calls, recording(dict(enumerate(last))) as sublayer_calls:
             run_network(network, typical_feed(job))
-        masks = [state.packing.mask.cpu().numpy() for state in states.values() if isinstance(state, Flow)]
-        self._mask = masks[0] if masks else np.ones((1, 1), bool)
+        self._positions = {name: call.output.numel() // len(layers[name].weight) for name, call in calls.items()}
+        self._mask = sublayer_calls[0].arguments[1].mask.cpu().numpy() if last else np.ones((1, 1), bool)
         schedule = schedule.within("integer prices" if integer else "float prices")
-        self._sublayers = PriceList(network, self._mask, threads, scratch, integer, schedule)
+        self._sublayers = SublayerPrices(job.backend, network, self._mask, integer, schedule)
         timings: list[Timing] = []
         for kind in sorted({work.kind for work in self._all_works(network)}):
             works = list(profiled_sizes(kind, integer))
-            times = schedule.numbers(kind, partial(time_kernels, works, threads, _SECONDS_FOR_A_KERNEL))
+            times = schedule.numbers(kind, partial(job.backend.time_layers, works))
             timings += map(Timing, works, times)
         self._here = LatencyTable(describe_machine(threads), timings)
 
     def __call__(self, network: Network) -> dict[Part, Price]:
         prices: dict[Part, Price] = dict(self._sublayers(network).items())
-        for sublayer, narrow in network.sublayers() if self._target else ():
-            prices[sublayer] = self._on_target(sublayer, narrow, prices[sublayer])
-        table, works = self._target or self._here, _works(network, self._places, self._integer)
+        for sublayer, first_only in network.sublayers() if self._target else ():
+            prices[sublayer] = self._on_target(sublayer, first_only, prices[sublayer])
+        table, works = self._target or self._here, _works(network, self._positions, self._integer)
         channel_groups = _channel_group_prices(network, works, table.milliseconds)
         return prices | _adding_up(channel_groups, sum(map(table.milliseconds, works.values())))
 
@@ -77,25 +66,33 @@ class Latency:
         works = list(self._all_works(network))
         return _total(self._target or self._here, works) / _total(self._here, works)
 
-    def _on_target(self, sublayer: Sublayer, narrow: bool, price: Price) -> Price:
+    def _on_target(self, sublayer: Sublayer, first_only: bool, price: Price) -> Price:
         assert self._target
-        few, many = (self._sublayer_works(sublayer, narrow, unit_step(sublayer) * times) for times in (1, 16))
+        few, many = (self._sublayer_works(sublayer, first_only, unit_step(sublayer) * times) for times in (1, 16))
         (there, there_many), (here, here_many) = (
-            (_total(it, few), _total(it, many)) for it in (self._target, self._here)
+            (_total(table, few), _total(table, many)) for table in (self._target, self._here)
         )
         per_unit = price.per_unit * (there_many - there) / (here_many - here)
         return Price(price.base * there / here, price.fixed * there / here, per_unit)
 
-    def _sublayer_works(self, sublayer: Sublayer, narrow: bool, units: int) -> list[Work]:
+    def _sublayer_works(self, sublayer: Sublayer, first_only: bool, units: int) -> list[Work]:
         tokens, inner = int(self._mask.sum()), units * sublayer.mixer.size
-        places, work = len(self._mask) if narrow else tokens, partial(Work, "matrix", self._integer)
-        first = work(tokens, sublayer.width, 3 * inner) if sublayer.attends else work(places, sublayer.width, inner)
-        return [first, work(places, inner, sublayer.width)]
+        positions, work = len(self._mask) if first_only else tokens, partial(Work, "matrix", self._integer)
+        first = work(tokens if sublayer.attends else positions, sublayer.width, units * sum(sublayer.mixer.input_sizes))
+        return [first, work(positions, inner, sublayer.width)]
 
     def _all_works(self, network: Network) -> Iterator[Work]:
-        yield from _works(network, self._places, self._integer).values()
-        for sublayer, narrow in network.sublayers():
-            yield from self._sublayer_works(sublayer, narrow, sublayer.units) if sublayer.units else ()
+        yield from _works(network, self._positions, self._integer).values()
+        for sublayer, first_only in network.sublayers():
+            yield from self._sublayer_works(sublayer, first_only, sublayer.units) if sublayer.units else ()
+
+
+def _weights_of_a_unit(sublayer: Sublayer) -> int:
+    mixer = sublayer.mixer
+    of_memory = (
+        2 * mixer.head_size * mixer.memory.weight.shape[1] if isinstance(mixer, Attention) and mixer.memory else 0
+    )
+    return (sum(mixer.input_sizes) + mixer.size) * sublayer.width + of_memory
 
 
 def _total(table: LatencyTable, works: list[Work]) -> float:
@@ -107,11 +104,11 @@ def _loose(network: Network) -> dict[str, Layer]:
     return {name: part for name, part in network.body.named_children() if isinstance(part, Layer)}
 
 
-def _works(network: Network, places: Mapping[str, int], integer: bool) -> dict[str, Work]:
+def _works(network: Network, positions: Mapping[str, int], integer: bool) -> dict[str, Work]:
     works = {}
     for name, layer in _loose(network).items():
         (outputs, inputs), taps = layer.weight.shape[:2], layer.weight.shape[2:].numel()
-        work = Work("matrix", integer, places.get(f"body.{name}", 1), inputs, outputs, taps)
+        work = Work("matrix", integer, positions.get(name, 1), inputs, outputs, taps)
         if isinstance(layer, Convolution):
             work = replace(work, kind="depthwise" if inputs == 1 < layer.form.groups else "convolution")
         works[name] = work
@@ -127,7 +124,7 @@ def _channel_group_prices(
         unit, total = dict.fromkeys(network.channels, 0) | {group.name: group.size}, 0.0
         for name, work in works.items():
             written, read = (
-                length(it.get(name, ()), unit) for it in (network.coupling.writers, network.coupling.readers)
+                length(layouts.get(name, ()), unit) for layouts in (network.coupling.writers, network.coupling.readers)
             )
             if written or read:
                 groups = getattr(network.body, name).form.groups

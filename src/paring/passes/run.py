@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from paring.ir.capture.program import Batch
-from paring.ir.network import Network
+from paring.ir.cascade import Cascade, Stage
+from paring.ir.network import Batch, Network
 from paring.passes import describe
 from paring.passes.budgets import Budgets
 from paring.passes.candidate import Candidate
@@ -21,8 +21,6 @@ from paring.passes.pricing import Latency
 from paring.passes.validation import Validation
 from paring.serve.manifest import MODEL_FILE
 from paring.serve.recipe import Recipe
-from paring.serve.session import Session
-from paring.serve.timing import time_serving
 from paring.train.checkpoint import Checkpoint
 from paring.train.devices import mixed_precision
 from paring.train.loop import Progress
@@ -89,7 +87,7 @@ class Run:
     def latency(self, integer: bool) -> Latency:
         """What the parts of the original cost, in float or in integers."""
         if integer not in self._latencies:
-            self._latencies[integer] = Latency(self.network, self.job, next(self.folders), integer, self.schedule)
+            self._latencies[integer] = Latency(self.network, self.job, integer, self.schedule)
         return self._latencies[integer]
 
     def slowdown(self, network: Network) -> float:
@@ -101,15 +99,19 @@ class Run:
     def mean_milliseconds(self, files: Sequence[Path], seconds: float) -> list[float]:
         """Of the original and then of each file, in turns on the validation rows."""
         job, files = self.job, [self.original.file, *files]
-        sessions = {file: Session(file, job.options.serve_threads, takes_turns=True) for file in files}
-        speeds = time_serving(sessions, job.encoder, job.validation, [job.options.batch_size], seconds)
+        speeds = job.backend.time(
+            {file: file for file in files}, job.encoder, job.validation, [job.options.batch_size], seconds
+        )
         return [speeds[file][0].mean_ms for file in files]
 
     def new_file(self) -> Path:
         return next(self.folders) / MODEL_FILE
 
-    def export(self, network: Network) -> Path:
-        return self.original.exporter.write(network, self.new_file())
+    def export(self, model: Stage) -> Path:
+        return self.original.exporter.write(model, self.new_file())
+
+    def export_cascade(self, cascade: Cascade, stage_files: Sequence[Path]) -> Path:
+        return self.original.exporter.write_cascade(cascade, stage_files, self.new_file())
 
     def candidate(self, network: Network, recipe: Recipe, *, retrained: bool = False, **details: Any) -> Candidate:
         """For a network that descends from the original."""

@@ -7,16 +7,18 @@ import torch
 
 from paring.data.rows import Rows, text_rows
 from paring.evaluation.verdict import Judge
-from paring.ir.network import Network
+from paring.ir.network import Network, to_batch
 from paring.passes.job import Job
-from paring.serve.encoders import Encoder, Runner, run_within
+from paring.serve.encoders import Runner, run_within
+from paring.serve.encoding import Encoder
 from paring.serve.session import Feed
 from paring.tasks.task import Array, all_finite
 from paring.train.augment import remix
-from paring.train.devices import run_network, to_batch
+from paring.train.devices import run_network
 from paring.train.schedule import Schedule
 
 _ROWS_BY_CHANCE = 2
+_MOST_KEPT_BYTES = 500_000_000
 
 
 def validation_rows(job: Job) -> Rows:
@@ -62,14 +64,20 @@ class Validation:
 
     def __init__(self, job: Job, original: Network, schedule: Schedule, seconds: float) -> None:
         self._task = job.task
-        self._answers: list[tuple[Feed, Array]] = []
+        self._feeds: list[Feed] = []
+        self._outputs: list[Array] = []  # for the first feeds only: a language model's logits are huge
 
         def answer(feed: Feed) -> Array:
-            self._answers.append((feed, run_network(original, feed)))
-            return job.task.digest(self._answers[-1][1], feed)
+            outputs = run_network(original, feed)
+            if len(self._outputs) == len(self._feeds) and sum(kept.nbytes for kept in self._outputs) < _MOST_KEPT_BYTES:
+                self._outputs.append(outputs)
+            self._feeds.append(feed)
+            digests.append(job.task.digest(outputs, feed))
+            return digests[-1]
 
+        digests: list[Array] = []
         run_scheduled(answer, job.encoder, validation_rows(job), schedule, "validation rows", seconds)
-        wanted = np.concatenate([job.task.digest(outputs, feed) for feed, outputs in self._answers])
+        wanted = np.concatenate(digests)
         # Labels would mislead here, since the original may have been trained on these very rows.
         agreement = job.task.agreement()
         floor = agreement.floor * job.floor / job.metric.floor
@@ -83,7 +91,7 @@ class Validation:
         return self.floor_used_by(lambda feed: run_network(network, feed))
 
     def floor_used_by(self, model: Runner) -> float:
-        outputs = np.concatenate([self._task.digest(model(feed), feed) for feed, _ in self._answers])
+        outputs = np.concatenate([self._task.digest(model(feed), feed) for feed in self._feeds])
         if not all_finite(outputs):
             return math.inf
         return max(0.0, self._judge.drop(outputs)) / max(self._judge.floor, 1e-9)
@@ -91,8 +99,8 @@ class Validation:
     def divergence(self, network: Network) -> float:
         """A smooth measure, which can tell apart two networks that are close."""
         each = []
-        for feed, wanted in self._answers:
+        for feed, wanted in zip(self._feeds, self._outputs, strict=False):
             both = run_network(network, feed), wanted
             counted = (self._task.counted(torch.from_numpy(outputs), to_batch(feed)) for outputs in both)
             each.append(float(self._task.divergence(*counted)))
-        return float(np.average(each, weights=[len(wanted) for _, wanted in self._answers]))
+        return float(np.average(each, weights=list(map(len, self._outputs))))

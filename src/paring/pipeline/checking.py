@@ -15,9 +15,8 @@ from paring.pipeline.disagreements import disagreements
 from paring.report.measurements import Disagreement, Measured, Quality, StageUse
 from paring.serve.encoders import Runner, run_rows
 from paring.serve.recipe import LOSSLESS
-from paring.serve.session import Session, file_megabytes
-from paring.serve.timing import THROUGHPUT_BATCH, Speed, reported_sizes, time_serving, with_own_cache
-from paring.tasks import Generation
+from paring.serve.session import file_megabytes
+from paring.serve.timing import THROUGHPUT_BATCH, Speed, reported_sizes
 from paring.tasks.task import Array
 from paring.train.schedule import Schedule
 
@@ -51,7 +50,7 @@ class Checker:
     def seconds_needed(self, passes: float) -> float:
         """For timing, and for running candidates that together cost this many `passes` of the original."""
         rows: float = max(THROUGHPUT_BATCH, self._job.options.batch_size)
-        if isinstance(self._job.task, Generation):
+        if self._job.task.generates:
             rows /= _TIMED_TOKENS_IN_A_PASSAGE
         turn = _BATCHES_IN_A_TURN * rows * self.seconds / len(self.rows)
         return passes * self.seconds + max(self._timing_seconds, self._timing_seconds / 2 + turn)
@@ -77,12 +76,9 @@ class Checker:
 
     def time(self, candidates: Sequence[Candidate], longer: float = 1.0) -> None:
         """These and the original take turns. Earlier times are dropped, as they can't be compared with these."""
-        options, sessions = self._job.options, {}
-        for candidate in (self.original, *candidates):
-            session = Session(candidate.file, options.serve_threads, takes_turns=True)
-            sessions[candidate] = with_own_cache(session, candidate.job.encoder if candidate.job else None)
-        sizes = reported_sizes(options.batch_size)
-        self.speeds = time_serving(sessions, self._job.encoder, self.rows, sizes, longer * self._timing_seconds)
+        job, files = self._job, {candidate: candidate.file for candidate in (self.original, *candidates)}
+        sizes = reported_sizes(job.options.batch_size)
+        self.speeds = job.backend.time(files, job.encoder, self.rows, sizes, longer * self._timing_seconds)
 
     def speedup(self, candidate: Candidate) -> float:
         return self.speeds[self.original][0].mean_ms / self.speeds[candidate][0].mean_ms
@@ -112,4 +108,4 @@ class Checker:
         return [] if outputs is None else disagreements(self._job.task, self.rows, outputs, self._judge.original)
 
     def _runner(self, file: Path) -> Runner:
-        return self._job.task.digesting(Session(file, self._job.options.threads))
+        return self._job.task.digesting(self._job.backend.open(file))

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 from paring.cascade.passes import Cascades
 from paring.ir.blocks import split_into_blocks
-from paring.ir.layers import Convolution
 from paring.options import CompressOptions
 from paring.passes.candidate import Candidate
 from paring.passes.labelling import Labelling
 from paring.passes.run import Pass, Run
-from paring.pipeline.formats import WIDE_GROUPS, choose_format, widest_format
+from paring.pipeline.formats import choose_format
 from paring.pipeline.plan import Plan
 from paring.pruning.to_the_floor import NO_TIME, Pruning
 from paring.quantization.passes import CONFIG as QUANTIZING
@@ -18,7 +17,6 @@ from paring.quantization.passes import Quantization
 from paring.report.measurements import Report
 from paring.serve.precision import Precision
 from paring.serve.recipe import Recipe
-from paring.serve.session import Session
 from paring.train.schedule import Deadline
 
 
@@ -63,7 +61,8 @@ class Compression:
         allowed = not options.no_cascade and (self._given is None or self._given.cascade)
         self._cascades = Cascades(run, self._labelling, allowed)
         self._pruning = Pruning(run, self._labelling, lambda network: self._quantization.preview(network, self._format))
-        self._format = Recipe(precision=widest_format(run.network, options))  # that pruned models get
+        self._formats = run.job.backend.number_formats(run.network, run.job.task)
+        self._format = Recipe(precision=self._formats.widest)  # that pruned models get
         self._rounding_used, self._time_share = 0.0, 1.0  # of the floor and of the original's time, by the whole model
         self._is_done = False
         self._snapshots: list[Candidate] = []
@@ -91,8 +90,8 @@ class Compression:
         self._rounding_used = self._floor_used(widest)
         self._time_share = run.schedule.number("time of the whole model", lambda: self._share_of_the_time(widest))
         self._labelling.offer(widest, self._rounding_used)
-        if self._rounding_used > CONFIG.worth_a_finer_format and self._has_finer_format():
-            finer = Recipe(precision=WIDE_GROUPS)
+        if self._rounding_used > CONFIG.worth_a_finer_format and self._formats.finer:
+            finer = Recipe(precision=self._formats.finer)
             made.insert(0, run.candidate(self._quantization.rounded(run.network, finer), finer))
         if run.budgets.limits and self._rounding_used <= CONFIG.worth_a_finer_format:
             self._is_done = run.schedule.number("excess", lambda: self._excess(widest)) <= CONFIG.within_a_budget
@@ -106,10 +105,10 @@ class Compression:
 
     def _choose_format(self, made: list[Candidate]) -> list[int]:
         """The weights' bits and their group; zeros for float."""
-        precision: Precision | None = choose_format(self._run, self._options, made[-1])
+        precision: Precision | None = choose_format(self._run, self._options, self._formats, made[-1])
         if precision == self._format.precision and not (self._options.size or self._options.memory):
             if self._rounding_used > 1:
-                precision = WIDE_GROUPS if len(made) > 1 and self._floor_used(made[0]) <= 1 else None
+                precision = self._formats.finer if len(made) > 1 and self._floor_used(made[0]) <= 1 else None
             elif self._time_share > CONFIG.slower_than_float:
                 precision = None
         return [precision.weight_bits, precision.group or 0] if precision else [0, 0]
@@ -156,7 +155,7 @@ class Compression:
             return "the recipe keeps all weights" if self._given.keep >= 1 else self._pruning.obstacle(None)
         if self._run.budgets.limits:
             return self._pruning.obstacle(None)
-        if self._run.network.caches:
+        if self._run.job.task.generates:
             return "a language model is only cut for a budget, as its floor leaves next to no room"
         return self._pruning.obstacle(CONFIG.fewest_batches[self._cascades.can_have_first_stage])
 
@@ -199,17 +198,12 @@ class Compression:
     def _floor_used(self, candidate: Candidate) -> float:
         """Less what a few rows could do by chance."""
         validation = self._run.validation
-        return max(0.0, validation.floor_used_by(Session(candidate.file, self._options.threads)) - validation.noise)
+        return max(0.0, validation.floor_used_by(self._run.job.backend.open(candidate.file)) - validation.noise)
 
     def _share_of_the_time(self, candidate: Candidate) -> float:
         seconds = min(CONFIG.timing_share * self._options.seconds, CONFIG.most_timing_seconds)
         original_ms, own_ms = self._run.mean_milliseconds([candidate.file], seconds)
         return own_ms / original_ms
-
-    def _has_finer_format(self) -> bool:
-        """Convolutions have none."""
-        is_int8 = self._format.precision != WIDE_GROUPS
-        return is_int8 and not self._options.portable and not self._run.network.find(Convolution)
 
     def _shares_its_groups(self, wide: Candidate) -> bool:
         assert wide.recipe and wide.recipe.precision and self._format.precision

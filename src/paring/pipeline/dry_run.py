@@ -3,7 +3,6 @@
 from paring.ir.experts import Experts
 from paring.options import CompressOptions
 from paring.passes.original import captured
-from paring.pipeline.formats import widest_format
 from paring.pipeline.needs import gigabytes_here, gigabytes_needed
 from paring.pipeline.recipes import recipe_to_repeat
 from paring.pipeline.request import Request
@@ -18,13 +17,13 @@ def dry_run(request: Request[CompressOptions]) -> DryRun:
     options, recipe = request.options, recipe_to_repeat(request.options)
     job = read_job(request)
     with working(options.threads):
-        network = captured(job.source, job.task, job.encoder, job.train)[0]
+        network = captured(job.backend, job.source, job.task, job.encoder, job.train)[0]
     has_units = bool(network.channel_groups()) or any(network.sublayers())
     return DryRun(
         source=job.source.origin.name,
         task=job.task.name,
-        recipe=recipe or Recipe(precision=widest_format(network, options)),
-        can_prune=has_units and not network.find(Experts) and (bool(options.limits) or not network.caches),
+        recipe=recipe or Recipe(precision=job.backend.number_formats(network, job.task).widest),
+        can_prune=has_units and not network.find(Experts) and (bool(options.limits) or not job.task.generates),
         can_cascade=job.task.decisions is not None and not options.no_cascade,
         minutes=options.seconds / 60,
         gigabytes=gigabytes_needed(job)[1],

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from paring.data.split import to_judge, without_duplicates
 from paring.errors import InputError
 from paring.evaluation.preflight import make_judge, require_class_order
 from paring.evaluation.verdict import with_labels
-from paring.options import Options
+from paring.options import MeasuringOptions, Options, takes_options
 from paring.report.measurements import Evaluation, Measured, describe_machine
 from paring.serve.encoders import run_rows
 from paring.serve.encoding import ArrayEncoder
@@ -34,31 +33,21 @@ _TIMING_SECONDS, _ANSWERING_SECONDS = 2.0, 60.0
 _MOST_PASSAGES = 100  # each holds hundreds of predictions
 
 
+@takes_options(MeasuringOptions)
 def evaluate(
-    folder: str | os.PathLike[str],
-    data: Any,
-    *,
-    against: "Model | None" = None,
-    revision: str | None = Options.revision,
-    subfolder: str | None = Options.subfolder,
-    metric: Any = Options.metric,
-    batch_size: int = Options.batch_size,
-    serve_threads: int | None = Options.serve_threads,
-    text_column: str | Sequence[str] | None = Options.text_column,
-    label_column: str | None = Options.label_column,
-    encoding: str | None = Options.encoding,
-    no_header: bool = Options.no_header,
+    folder: str | os.PathLike[str], data: Any, *, against: "Model | None" = None, **keywords: Any
 ) -> Evaluation:
     """Quality needs labels, a language model, or a model to compare `against`. Only the last imports torch."""
-    Options(batch_size=batch_size, serve_threads=serve_threads)
+    options = MeasuringOptions(**keywords)
+    metric, serve_threads = options.metric, options.serve_threads
     predictor = load(folder, threads=serve_threads)
     task, encoder = predictor.task, predictor.encoder
     rows = (encoder.read if isinstance(encoder, TableEncoder) else read_rows)(
         data,
-        text_column=text_column,
-        label_column=label_column,
-        encoding=encoding,
-        no_header=no_header,
+        text_column=options.text_column,
+        label_column=options.label_column,
+        encoding=options.encoding,
+        no_header=options.no_header,
         usual_columns=predictor.manifest.text_columns or task.usual_columns,
         usual_labels=task.usual_labels,
         arrays=len(encoder.inputs) if isinstance(encoder, ArrayEncoder) else 1,
@@ -84,7 +73,7 @@ def evaluate(
         files = {"compressed": Path(folder) / MODEL_FILE}
         quality = score = None
         if against is not None:
-            files["original"] = _export(against, revision, subfolder, predictor, rows, Path(scratch))
+            files["original"] = _export(against, options, predictor, rows, Path(scratch))
             if isinstance(encoder, SequenceEncoder) and labels is None:
                 rows = encoder.answered(Session(files["original"], serve_threads), rows, _ANSWERING_SECONDS)
             wanted = run_rows(task.digesting(Session(files["original"], serve_threads)), encoder, rows)
@@ -103,7 +92,7 @@ def evaluate(
             score = measure.shown(measure.scorer(outputs, outputs if labels is None else labels)(np.arange(len(rows))))
         del predictor  # its threads would spin on into the timing
         sessions = {name: Session(file, serve_threads, takes_turns=True) for name, file in files.items()}
-        speeds = time_serving(sessions, encoder, rows, reported_sizes(batch_size), _TIMING_SECONDS * len(files))
+        speeds = time_serving(sessions, encoder, rows, reported_sizes(options.batch_size), _TIMING_SECONDS * len(files))
         measured = {
             name: Measured(name, file_megabytes(file), speeds[name], quality if name == "compressed" else None)
             for name, file in files.items()
@@ -119,15 +108,14 @@ def evaluate(
     )
 
 
-def _export(
-    model: "Model", revision: str | None, subfolder: str | None, predictor: Predictor, rows: Rows, scratch: Path
-) -> Path:
+def _export(model: "Model", options: MeasuringOptions, predictor: Predictor, rows: Rows, scratch: Path) -> Path:
+    from paring.backends.onnx.backend import OnnxBackend
     from paring.passes.original import choose_task, export_original
     from paring.sources.opening import open_source
 
-    source = open_source(model, predictor.task.name, revision=revision, subfolder=subfolder)
+    source = open_source(model, predictor.task.name, revision=options.revision, subfolder=options.subfolder)
     if choose_task(source, predictor.task.name, predictor.encoder, rows) != predictor.task:
         raise InputError(
             f"--against must be the model that the folder was made from, {predictor.manifest.source.name}."
         )
-    return export_original(source, predictor.task, predictor.encoder, rows, scratch).file
+    return export_original(OnnxBackend(), source, predictor.task, predictor.encoder, rows, scratch).file

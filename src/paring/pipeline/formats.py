@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from paring.backends.backend import NumberFormats
 from paring.ir.blocks import split_into_blocks
-from paring.ir.capture.program import Batch
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
 from paring.options import CompressOptions
 from paring.passes.candidate import Candidate
 from paring.passes.run import Run
@@ -13,30 +13,22 @@ from paring.passes.validation import Validation
 from paring.quantization.bit_widths import BitWidths, as_asked, weight_bytes
 from paring.quantization.stages import rounded
 from paring.serve.precision import Precision
-from paring.serve.recipe import INT8
 from paring.serve.session import file_megabytes
 
-WIDE_GROUPS, LOW_BIT_GROUPS = Precision(8, 8, 64), Precision(4, 8, 64)
 BITS_FOR_A_SIZE = (6, 4, 3, 2)  # they save only disk
 _MOST_FLOOR_USED = 2.0  # by plain rounding, which calibrating and retraining then improve on
 
 
-def widest_format(network: Network, options: CompressOptions) -> Precision:
-    """A language model's activations have outliers that no fixed range can hold."""
-    return WIDE_GROUPS if network.caches and not options.portable else INT8
-
-
-def choose_format(run: Run, options: CompressOptions, widest: Candidate) -> Precision:
+def choose_format(run: Run, options: CompressOptions, offered: NumberFormats, widest: Candidate) -> Precision:
     """For a size, the widest in which the whole model fits; or the narrowest that leaves room for pruning."""
-    network, wide = run.network, widest_format(run.network, options)
-    usual = LOW_BIT_GROUPS if wide.group else wide  # decoding is bound by reading the weights
+    network, task, wide, usual = run.network, run.job.task, offered.widest, offered.fastest
     if not options.size:
         return usual
     blocks = split_into_blocks(network)
-    other_bytes = 1e6 * file_megabytes(widest.file) - weight_bytes(network, as_asked(network, blocks, wide))
+    other_bytes = 1e6 * file_megabytes(widest.file) - weight_bytes(network, as_asked(network, blocks, task, wide))
     formats: dict[int, BitWidths] = {}
     for bits in (wide.weight_bits, *BITS_FOR_A_SIZE):
-        widths = as_asked(network, blocks, Precision(bits, 8, wide.group))
+        widths = as_asked(network, blocks, task, Precision(bits, 8, wide.group))
         formats[bits] = BitWidths(widths.layers, dict.fromkeys(widths.tables, 4))
         if other_bytes + weight_bytes(network, formats[bits]) <= 1e6 * options.size:
             break
@@ -44,9 +36,15 @@ def choose_format(run: Run, options: CompressOptions, widest: Candidate) -> Prec
     if not narrower:
         return usual
     run.progress("Trying number formats")
-    used = floor_used_by_formats(Trials(network, run.sample[:2], run.validation, narrower), options)
+    sample = run.sample[:2]
+    if options.ray:  # its workers may have no GPU
+        network, sample = (
+            network.copy().cpu(),
+            [{name: values.cpu() for name, values in batch.items()} for batch in sample],
+        )
+    used = floor_used_by_formats(Trials(network, sample, run.validation, narrower), options)
     # Pruning harms a language model far more than its narrowest weights do.
-    usable = [bits for bits in narrower if network.caches or used.get(bits, _MOST_FLOOR_USED + 1) <= _MOST_FLOOR_USED]
+    usable = [bits for bits in narrower if task.generates or used.get(bits, _MOST_FLOOR_USED + 1) <= _MOST_FLOOR_USED]
     return Precision(min(usable), 8, wide.group) if usable else usual
 
 

@@ -20,8 +20,8 @@ def identity(*jobs: Job) -> str:
     """A function among the options counts by its address, so a run with one isn't resumed by another process."""
     digest = hashlib.sha256(version("paring").encode())
     for job in jobs:
-        options = [getattr(job.options, field.name) for field in fields(job.options)]
-        rows = [(it.inputs, it.labels) for it in (job.train, job.validation, job.test)]
+        options = [getattr(job.options, field.name) for field in fields(job.options) if field.compare]
+        rows = [(part.inputs, part.labels) for part in (job.train, job.validation, job.test)]
         tokenizer = getattr(job.encoder, "tokenizer", None)
         model = (
             job.source.cascade or job.source.module,

@@ -3,30 +3,21 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
-from typing import TypeVar
 
 import safetensors.torch
 
 from paring.ir.network import for_the_user
-from paring.options import Options
 from paring.passes.candidate import Candidate
 from paring.passes.job import Job
-from paring.pipeline.request import Request
 from paring.report.measurements import Disagreement, Report
 from paring.report.page import render_disagreements, render_page
-from paring.serve.folder import claimed, publish, source_folders
+from paring.serve.folder import claimed, publish
 from paring.serve.manifest import WEIGHTS_FILE, Manifest
 from paring.serve.recipe import Recipe
 from paring.serve.run_folder import DISAGREEMENTS_FILE, run_folder_of, write_private
 from paring.sources.cascade import take_cascade_apart
 from paring.sources.edits import take_apart
-from paring.train.data_parallel import joined
-from paring.train.devices import choose_device, limited_to
-
-_Options = TypeVar("_Options", bound=Options)
 
 
 class Result:
@@ -36,12 +27,18 @@ class Result:
     """
 
     def __init__(
-        self, job: Job, chosen: Candidate, recipe: Recipe | None, report: Report, disagreements: list[Disagreement]
+        self,
+        job: Job,
+        chosen: Candidate,
+        recipe: Recipe | None,
+        report: Report,
+        disagreements: list[Disagreement],
+        sources: list[Path],
     ) -> None:
         self.model = chosen.cascade.cpu().eval() if chosen.cascade else for_the_user(chosen.network.cpu())
         self.report = report
         self.run_folder: Path | None = None
-        self._sources: list[Path] = []
+        self._sources = sources
         self._disagreements = render_disagreements(report, disagreements)
         self._files = tempfile.TemporaryDirectory(prefix="paring-")
         folder = Path(self._files.name) / "output"
@@ -78,18 +75,3 @@ class Result:
             write_private(run_folder / DISAGREEMENTS_FILE, self._disagreements)
         self.run_folder = run_folder
         return output
-
-
-def made(
-    method: Callable[[Request[_Options]], Result], request: Request[_Options], output: Path | None = None
-) -> Result:
-    """The checkpoints go once the result is saved there, or else is handed over."""
-    sources = source_folders(request.model, request.options)
-    with joined(choose_device(request.options.device)), claimed(output, sources) if output else nullcontext():
-        with limited_to(request.options.threads):
-            result = method(request)
-        result._sources = sources
-        if output:
-            result.save(output)
-        request.checkpoint.discard()
-    return result

@@ -3,14 +3,14 @@
 import math
 import tempfile
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from paring.backends.onnx.cascade import write_cascade, write_stage
-from paring.backends.onnx.exporter import in_one_file
 from paring.options import DistillOptions, Options
 from paring.passes.candidate import Candidate
 from paring.passes.job import Job, prepare
@@ -19,7 +19,7 @@ from paring.passes.run import Run
 from paring.pipeline.checking import Checker
 from paring.pipeline.identity import identity
 from paring.pipeline.methods import plan_for
-from paring.pipeline.needs import check_memory
+from paring.pipeline.needs import check_device_memory, check_memory
 from paring.pipeline.plan import Plan
 from paring.pipeline.recipes import recipe_to_repeat, with_schedule
 from paring.pipeline.reporting import make_report
@@ -28,9 +28,10 @@ from paring.pipeline.result import Result
 from paring.pipeline.rival import stock_int8
 from paring.pipeline.selection import Selector
 from paring.pruning.student import student_job
+from paring.serve.folder import claimed, source_folders
 from paring.serve.sequences import SequenceEncoder, with_answers
-from paring.serve.session import Session
-from paring.train.devices import choose_device, working
+from paring.train.data_parallel import joined
+from paring.train.devices import choose_device, limited_to, working
 from paring.train.schedule import Deadline, Schedule
 
 # For the original's answers on the test set: a share of the time, within these limits.
@@ -43,17 +44,29 @@ _TRAINING_FACTOR = 2
 
 def read_job(request: Request[Options]) -> Job:
     request.progress("Reading the data and the model")
-    job = prepare(
-        request.model, request.data, request.eval_data, request.options, request.tokenizer, request.image_processor
-    )
+    job = prepare(request.model, request.data, request.eval_data, request.options)
     check_memory(job)
     return job
 
 
-def run_request(request: Request[Options]) -> Result:
+def make(request: Request[Options], output: Path | None = None) -> Result:
+    """The checkpoints go once the result is saved there, or else is handed over."""
+    sources = source_folders(request.model, request.options)
+    with joined(request.options.device), claimed(output, sources) if output else nullcontext():
+        with limited_to(request.options.threads):
+            result = _run(request, sources)
+        if output:
+            result.save(output)
+        request.checkpoint.discard()
+    return result
+
+
+def _run(request: Request[Options], sources: list[Path]) -> Result:
     options, progress, checkpoint = request.options, request.progress, request.checkpoint
     recipe = recipe_to_repeat(options)
+    device = choose_device(options.device)
     job = read_job(request)
+    check_device_memory(job, device)
     student = student_job(job, options) if isinstance(options, DistillOptions) and options.student is not None else None
     with (
         checkpoint.opened(lambda: identity(job, *filter(None, [student])), request.started),
@@ -62,7 +75,7 @@ def run_request(request: Request[Options]) -> Result:
         started = request.started - checkpoint.spent
         schedule = Schedule(recipe.schedule if recipe else {}, Deadline(started + options.seconds), checkpoint.schedule)
         with working(options.threads):
-            run, checker, rivals = _start(request, job, schedule, Path(scratch))
+            run, checker, rivals = _start(request, job, device, schedule, Path(scratch))
             with run.resources:
                 plan = plan_for(run, student, recipe)
                 candidates = _apply(plan, run, checker)
@@ -78,20 +91,19 @@ def run_request(request: Request[Options]) -> Result:
         chosen = selection.chosen
         rows = checker.disagreements(chosen)
         if chosen is checker.original:
-            chosen = replace(chosen, export=lambda: in_one_file(run.original.file, run.new_file()))
+            chosen = replace(chosen, export=lambda: job.backend.copy_to_ship(run.original.file, run.new_file()))
         recipe = chosen.recipe and with_schedule(chosen.recipe, schedule, options)
-        return Result(chosen.job or run.job, chosen, recipe, report, rows)
+        return Result(chosen.job or run.job, chosen, recipe, report, rows, sources)
 
 
 def _start(
-    request: Request[Options], job: Job, schedule: Schedule, scratch: Path
+    request: Request[Options], job: Job, device: torch.device, schedule: Schedule, scratch: Path
 ) -> tuple[Run, Checker, list[Candidate]]:
     """The original is captured, exported and run on the test set, and so is the rival."""
     options, progress = request.options, request.progress
     folders = map(scratch.joinpath, map(str, count()))
     progress("Capturing and exporting the original")
-    original = export_original(job.source, job.task, job.encoder, job.train, next(folders))
-    original.exporter.portable = getattr(options, "portable", False)
+    original = export_original(job.backend, job.source, job.task, job.encoder, job.train, next(folders))
     request.checkpoint.start_from(original.network, original.exporter.example)
     affordable = math.inf if job.test_is_given else max(_SHORT_RUN_SECONDS, _SHORT_RUN_SHARE * options.seconds)
     seconds = min(_MOST_REFERENCE_SECONDS, _REFERENCE_SHARE * options.seconds)
@@ -99,13 +111,13 @@ def _start(
     if isinstance(job.encoder, SequenceEncoder):
         progress("Writing the original's answers")
     job = answered(job, original.file, seconds)
-    run = Run(job, original, choose_device(options.device), folders, progress, request.checkpoint, schedule)
+    run = Run(job, original, device, folders, progress, request.checkpoint, schedule)
     progress("Running the original on the test rows")
     unchanged = Candidate(
         name="original", network=original.network, export=lambda: original.file, cascade=job.source.cascade
     )
     checker = Checker(job, unchanged, seconds, schedule)
-    progress("Quantizing with ONNX Runtime, to compare")
+    progress("Quantizing with the runtime's own tool, to compare")
     rivals = stock_int8(run, run.new_file())
     if checker.seconds <= _RIVALS_SHARE * options.seconds:
         checker.qualities |= {rival: checker.quality(rival) for rival in rivals}
@@ -127,11 +139,11 @@ def _apply(plan: Plan, run: Run, checker: Checker) -> list[Candidate]:
 def _behind_the_early_stages(run: Run, candidate: Candidate) -> Candidate:
     assert run.job.source.cascade
     cascade = run.job.source.cascade.ending_in(candidate.network)
-    files = [*(write_stage(run.original.exporter, stage, run.new_file()) for stage in cascade.early), candidate.file]
+    files = [*map(run.export, cascade.early), candidate.file]
     return replace(
         candidate,
         cascade=cascade,
-        export=lambda: write_cascade(cascade, files, run.new_file()),
+        export=lambda: run.export_cascade(cascade, files),
         steps=[*candidate.steps, "This is the last stage of the source's cascade. Its earlier stages are unchanged."],
     )
 
@@ -141,7 +153,7 @@ def answered(job: Job, original: Path, seconds: float) -> Job:
     encoder = job.encoder
     if not isinstance(encoder, SequenceEncoder):
         return job
-    session = Session(original, job.options.threads)
+    session = job.backend.open(original)
     shuffled = job.train.take(np.random.default_rng(job.options.seed).permutation(len(job.train)))
     test = encoder.answered(session, job.test, seconds) if job.labels is None else with_answers(job.test, job.labels)
     return replace(

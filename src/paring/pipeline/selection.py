@@ -45,7 +45,7 @@ class Selector:
     def best(self, candidates: list[Candidate], fallback: Callable[[Candidate], Candidate | None]) -> Selection:
         """The fastest that holds the floor; with budgets, the mildest that meets them. They go from the mildest on."""
         run, checker = self.run, self.checker
-        held, miss = check_in_order(candidates, checker.quality_from_parts, strict=run.job.options.strict)
+        held, miss = check_in_order(candidates, checker.quality_from_parts, strict=run.job.options.is_strict)
         checker.qualities |= dict(zip(candidates, [*held, *filter(None, [miss])], strict=False))
         holding = candidates[: len(held)]
         # The savings that change no answer are the last resort, or the mildest way to meet a budget.
@@ -108,7 +108,7 @@ class Selector:
                 quality, verdict="likely", bound=in_sequence.bound, rows_to_prove=in_sequence.rows_to_prove
             )
         self.checker.qualities[candidate] = quality
-        return quality.verdict == "proven" if self.run.job.options.strict else quality.holds
+        return quality.verdict == "proven" if self.run.job.options.is_strict else quality.holds
 
     def _values(self, candidate: Candidate) -> dict[str, float]:
         checker = self.checker

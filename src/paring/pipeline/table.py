@@ -1,6 +1,6 @@
 """`paring table`: a file to an output folder. What can be refused is refused before torch is imported."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,10 +12,9 @@ from paring.data.header import FileOptions
 from paring.data.preview import preview
 from paring.data.tables import Table
 from paring.errors import InputError
-from paring.options import Options
 from paring.report.tables import TableReport
 from paring.tabular.problem import Problem, Reading, read_problem
-from paring.tabular.settings import Settings
+from paring.tabular.settings import Settings, TableOptions
 from paring.tabular.targets import read_targets
 
 if TYPE_CHECKING:
@@ -29,29 +28,21 @@ class TableRequest:
     file: Path
     output: Path
     settings: Settings
-    categorical: Sequence[str]
-    ignore: Sequence[str]
-    threads: int | None
-    seed: int
-    encoding: str | None = None
-    no_header: bool = False
-    group: str | bool | None = None  # None looks for a column, and False doesn't
-
-    def __post_init__(self) -> None:
-        Options(threads=self.threads, seed=self.seed)
+    options: TableOptions
 
     def table(self, file: Path, target: str | None = None) -> Table:
-        group = self.group if isinstance(self.group, str) else None
-        options = FileOptions(self.encoding, self.no_header).expecting(target, group, self.categorical, self.ignore)
+        own = self.options
+        options = FileOptions(own.encoding, own.no_header).expecting(target, own.group, own.categorical, own.ignore)
         return Table.of(file, options=options)
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.categorical, self.ignore, self.settings.by_rank, group=self.group)
+        own, group = self.options, False if self.options.no_group else self.options.group
+        return Reading(own.categorical or (), own.ignore or (), self.settings.by_rank, group=group)
 
 
 def pretrain_file(request: TableRequest, progress: Progress) -> TableReport:
-    problem = read_problem(request.table(request.file), None, None, request.reading, request.seed)
+    problem = read_problem(request.table(request.file), None, None, request.reading, request.options.seed)
     return _finish(request, problem, None, None, progress)
 
 
@@ -73,13 +64,15 @@ def fit_file(
 
         if encoder_folder.resolve() == request.output.resolve():
             raise InputError(f"The output would replace the encoder in {encoder_folder}. Name another folder.")
-        if request.categorical or request.ignore:
+        if request.options.categorical or request.options.ignore:
             raise InputError("The encoder has fixed its columns. Give --categorical and --ignore to pretrain instead.")
         encoder = read_encoder(encoder_folder)
         if targets.column in (columns.find(first, column.name) for column in encoder.inputs.columns):
             raise InputError(f"The encoder reads the target {target!r}. Pretrain it again with --ignore {target}.")
         reading = replace(reading, inputs=encoder.inputs)
-    problem = read_problem(table, targets, request.table(unlabelled) if unlabelled else None, reading, request.seed)
+    problem = read_problem(
+        table, targets, request.table(unlabelled) if unlabelled else None, reading, request.options.seed
+    )
     preview(table.origin, first, {"the target": [columns.require(first, target, "--target", table.origin)]})
     return _finish(request, problem, encoder, trials, progress)
 
@@ -91,12 +84,12 @@ def _finish(
     from paring.tabular.folder import write_folder
     from paring.train.devices import working
 
-    with working(request.threads), threadpool_limits(request.threads):
+    with working(request.options.threads), threadpool_limits(request.options.threads):
         settings = request.settings
         if trials is not None:
-            settings, note = _tune(problem, settings, encoder, trials, request.seed, progress)
+            settings, note = _tune(problem, settings, encoder, trials, request.options.seed, progress)
             problem = replace(problem, notes=[*problem.notes, note])
-        fitted = fit(problem, settings, encoder, request.seed, progress)
+        fitted = fit(problem, settings, encoder, request.options.seed, progress)
     progress("Writing the output")
     return write_folder(fitted, request.output)
 

@@ -25,14 +25,15 @@ from paring.pruning.budget_guide import BudgetGuide, kept_share, user_budgets
 from paring.pruning.folding import exportable
 from paring.pruning.run import Distillation
 from paring.pruning.sparse import sparse_weights
+from paring.train.devices import batch_tokens
 from paring.train.learning_rates import PRETRAINED_RATE, rate_for, unfrozen
-from paring.train.loader import BATCH_TOKENS, TeacherLoader
+from paring.train.loader import TeacherLoader
 from paring.train.schedule import Deadline
 from paring.train.teacher import Loss, Mix, Teacher
 
 _USUAL_ALPHA = 0.1
 # An epoch of few rows is too short to learn in, so it is filled up, as far as about two minutes allow.
-_FEWEST_STEPS, _FILLING_SECONDS = 400, 120
+FEWEST_STEPS, _FILLING_SECONDS = 400, 120
 _PASSES_IN_A_STEP = 3
 
 
@@ -45,10 +46,10 @@ class Distiller:
         self.uncut = self._float  # what the student started as
         if own:
             run.progress("Capturing the student")
-            network, self._exporter = captured(own.source, own.task, own.encoder, own.train)[:2]
+            network, self._exporter = captured(own.backend, own.source, own.task, own.encoder, own.train)[:2]
             self.uncut = network.to(run.device)
             schedule = run.schedule.within("student")
-            self._latency = cache(lambda: Latency(self.uncut, own, next(run.folders), False, schedule))
+            self._latency = cache(lambda: Latency(self.uncut, own, False, schedule))
             run.budgets.student = own, lambda network: self._latency().slowdown(network) if own.target else 1.0
         else:
             self._latency = cache(lambda: run.latency(integer=False))
@@ -140,8 +141,8 @@ class Distiller:
         if math.isfinite(deadline.end):
             batches = run.schedule.number("batches", lambda: deadline.left() / each)
         else:
-            epoch = math.ceil(job.encoder(job.train).lengths.sum() / BATCH_TOKENS)
-            filled = min(_FEWEST_STEPS, _FILLING_SECONDS / (_PASSES_IN_A_STEP * each))
+            epoch = math.ceil(job.encoder(job.train).lengths.sum() / batch_tokens(run.device))
+            filled = min(FEWEST_STEPS, _FILLING_SECONDS / (_PASSES_IN_A_STEP * each))
             most_steps = run.schedule.number("epoch", lambda: max(epoch, filled))
             batches = _PASSES_IN_A_STEP * most_steps
 

@@ -15,7 +15,7 @@ from paring.ir.stack import Stack
 from paring.passes.budgets import TIMED, Budgets, in_words
 from paring.passes.prices import Part, Price, Pricing, cost_of
 from paring.passes.pricing import Latency, weight_prices
-from paring.pruning.allocation import smaller_sizes
+from paring.pruning.allocation import possible_sizes
 from paring.pruning.cuts import LEAST_WIDTH, can_lose_width
 from paring.serve.manifest import Edits
 from paring.sources.edits import reshape
@@ -88,12 +88,13 @@ class BudgetGuide:
         refuses: bool,
     ) -> None:
         self._student, self._budgets, self._latency, self._export = student, budgets, latency, export
-        self._starts = {it: cost_of(student, it.pricing) for it in budgets}
-        self._aims = {it: it.goal for it in budgets}
+        self.limits = [budget.pricing for budget in budgets]
+        self._starts = {budget: cost_of(student, budget.pricing) for budget in budgets}
+        self._aims = {budget: budget.goal for budget in budgets}
         self._least: dict[Budget, tuple[float, float]] = {}
         self._farthest, self._verified = budgets[0], False
         smallest = _smallest(student)
-        for budget, value in self._measured(smallest, [it for it in budgets if it.binding]).items():
+        for budget, value in self._measured(smallest, [budget for budget in budgets if budget.binding]).items():
             if refuses and value > budget.goal:
                 raise InputError(
                     f"{budget.option} can't be met: the smallest model that can be cut out {budget.words(value)}. "
@@ -105,29 +106,31 @@ class BudgetGuide:
     def __call__(self, network: Network) -> dict[Part, Price]:
         """In shares of the cost at the start. Whatever the budget counts, time is worth as much."""
         own, timed = self._farthest.pricing(network), self._latency(network)
-        own_total, timed_total = (sum(it.per_unit * part.units for part, it in side.items()) for side in (own, timed))
+        own_total, timed_total = (
+            sum(price.per_unit * part.units for part, price in side.items()) for side in (own, timed)
+        )
         scale = 1 / self._starts[self._farthest]
         return {
             part: Price(
-                it.base * scale,
-                it.fixed * scale,
-                it.per_unit * scale,
-                urgency=1 + timed[part].per_unit / timed_total / max(it.per_unit / own_total, 1e-30),
+                price.base * scale,
+                price.fixed * scale,
+                price.per_unit * scale,
+                urgency=1 + timed[part].per_unit / timed_total / max(price.per_unit / own_total, 1e-30),
             )
-            for part, it in own.items()
+            for part, price in own.items()
         }
 
     def keep(self, progress: float) -> float:
         # Time can fall much faster than the prices say, as when the weights come to fit a cache.
-        is_timed = any(it.measure and it.pricing is self._latency for it in self._budgets)
+        is_timed = any(budget.measure and budget.pricing is self._latency for budget in self._budgets)
         if is_timed and cost_of(self._student, self._latency) < _REMEASURED_AT * self._measured_at:
             self._verify()
         if not self.must_cut():
             return 1.0
         left = (1 - min(1.0, progress / _REACHED_AT + 0.15)) ** 1.5
         shares = {
-            it: aim * max(1.0, self._starts[it] / aim) ** left / cost_of(self._student, it.pricing)
-            for it, aim in self._aims.items()
+            budget: aim * max(1.0, self._starts[budget] / aim) ** left / cost_of(self._student, budget.pricing)
+            for budget, aim in self._aims.items()
         }
         self._farthest = min(shares, key=shares.__getitem__)
         return min(_SMALLEST_CUT, shares[self._farthest]) if shares[self._farthest] < 1 else 1.0
@@ -141,11 +144,13 @@ class BudgetGuide:
         return not self._verified
 
     def _over(self) -> bool:
-        return any(cost_of(self._student, it.pricing) > aim for it, aim in self._aims.items())
+        return any(cost_of(self._student, budget.pricing) > aim for budget, aim in self._aims.items())
 
     def _verify(self) -> None:
         """Measure the student as it is, and move each aim to where the line to the smallest model meets its goal."""
-        for budget, value in self._measured(self._student, [it for it in self._budgets if it.measure]).items():
+        for budget, value in self._measured(
+            self._student, [budget for budget in self._budgets if budget.measure]
+        ).items():
             now, (least, its_value) = cost_of(self._student, budget.pricing), self._least[budget]
             goal = max(its_value, budget.goal * (1 - budget.margin))
             met = value <= (goal + budget.goal) / 2
@@ -154,19 +159,19 @@ class BudgetGuide:
         self._verified, self._measured_at = not self._over(), cost_of(self._student, self._latency)
 
     def _measured(self, network: Network, budgets: list[Budget]) -> dict[Budget, float]:
-        file = self._export(network) if any(it.measure for it in budgets) else Path()
-        return {it: it.of(network, file) for it in budgets}
+        file = self._export(network) if any(budget.measure for budget in budgets) else Path()
+        return {budget: budget.of(network, file) for budget in budgets}
 
 
 @torch.no_grad()
 def _smallest(student: Network) -> Network:
     """The deepest cut that there is, with weights that mean nothing."""
     network = student.copy(sharing=student)
-    last = {sublayer.attends: sublayer for sublayer, _ in network.sublayers() if sublayer.units}
+    last = {sublayer.kind: sublayer for sublayer, _ in network.sublayers() if sublayer.units}
     narrowed = {path: stack for path, stack in network.find(Stack).items() if can_lose_width(stack)}
 
     def fewest(part: Part) -> int:
-        return min([part.units, *smaller_sizes(part, part.units)])
+        return possible_sizes(part)[0]
 
     edits = Edits(
         units={
@@ -176,7 +181,9 @@ def _smallest(student: Network) -> Network:
         folded=[path for path, stack in narrowed.items() if stack in network.embeddings()],
         table_bits={},
     )
-    reshape(network, replace(edits, channels={it.name: fewest(it) * it.size for it in network.channel_groups()}))
+    reshape(
+        network, replace(edits, channels={group.name: fewest(group) * group.size for group in network.channel_groups()})
+    )
     for layer in network.find(Layer).values():
         if not layer.weight.any():  # zeros would take no room in the file
             layer.weight = nn.Parameter(torch.full_like(layer.weight, 1e-3))

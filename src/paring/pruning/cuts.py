@@ -1,7 +1,7 @@
-"""Choosing between two ways to save time: fewer heads, neurons and channels, or a narrower residual stream."""
+"""Changing a student's shape: fewer units or a narrower residual stream, or other units at the same cost."""
 
 import math
-from functools import partial
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,8 +10,9 @@ from paring.ir.network import Network
 from paring.ir.stack import Stack
 from paring.passes.prices import Pricing, cost_of
 from paring.pruning.importance import observe
-from paring.pruning.momentum import Momenta, Pruner
-from paring.pruning.width import narrow
+from paring.pruning.momentum import drop, regrow
+from paring.pruning.reserve import Reserve
+from paring.pruning.width import prune_width
 from paring.train.cache import TeacherBatch
 from paring.train.devices import mixed_precision
 from paring.train.teacher import Teacher
@@ -20,90 +21,115 @@ _WIDTH_MULTIPLE = 32
 LEAST_WIDTH = 64
 _LEAST_SAVING = 0.002
 _FEWEST_SUBLAYERS_TO_PRUNE_WIDTH = 4  # with fewer, the layers into and out of the stream eat the gain
-_NEGLIGIBLE_HARM = 0.03
+_NEGLIGIBLE_LOSS = 0.03
 _FADING = 0.6
 _JUDGED_ROWS = 48  # of a batch, or one of very short rows would outvote all the others
+_MOST_JUDGED_OUTPUTS = 5_000_000  # of a batch
+_REGROWING_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The `fraction` of the budget is dropped too, and regrown by each part's share of the momentum."""
+
+    fraction: float
+    shares: dict[str, float]
 
 
 class Cutter:
-    """Makes each cut the way that does the least harm for the time it saves.
+    """Makes each cut the way that loses least for the time it saves.
 
-    Trying a way is dear, so it is tried again only when its last harm could win. That memory fades, as one
+    Trying a way is dear, so it is tried again only when its last loss could win. That memory fades, as one
     unlucky trial must not shut a way out for good.
     """
 
     def __init__(self, student: Network, pricing: Pricing, teacher: Teacher, seed: int) -> None:
-        self._student = student
-        self._pricing = pricing
-        self._teacher = teacher
+        self._student, self._pricing, self._teacher = student, pricing, teacher
         self._generator = torch.Generator().manual_seed(seed)
-        self._pruner = Pruner(student)
-        self._earlier = self._pruner, student.body
-        self._saliencies = {"units": _NEGLIGIBLE_HARM, "width": _NEGLIGIBLE_HARM}
+        self._reserve = Reserve.of(student)
+        self._earlier = self._reserve, student.body
+        self._losses = {"units": _NEGLIGIBLE_LOSS, "width": _NEGLIGIBLE_LOSS}
 
-    def cut(self, share: float, batches: list[TeacherBatch], regrown: float, momenta: Momenta) -> bool:
-        """Bring the student to about `share` of its cost, if it can be cut. Units regrow `regrown` of the budget."""
-        self._earlier = self._pruner, self._student.body
-        cost = cost_of(self._student, self._pricing)
-        # Harm is judged on batches that the refits haven't seen.
-        judged, seen = batches[: len(batches) // 4 + 1], batches[len(batches) // 4 + 1 :]
-        can_narrow = any(map(can_lose_width, self._student.find(Stack).values()))
-        before = self._outputs(self._student, judged) if can_narrow else None
-        ways = {
-            "units": partial(self._drop_and_regrow, cost * share, seen if can_narrow else batches, regrown, momenta),
-            "width": partial(self._narrow, share, seen),
-        }
-        trials: dict[str, Pruner] = {}
-        while ways and (way := min(ways, key=self._saliencies.__getitem__)) not in trials:
-            trial = self._pruner.on(self._student.copy())
-            ways[way](trial)
-            if (saved := math.log(cost / cost_of(trial.network, self._pricing))) > _LEAST_SAVING:
-                saliency = 0.0 if before is None else _unexplained(self._outputs(trial.network, judged), before)
-                self._saliencies[way] = saliency / saved
-                trials[way] = trial
+    @property
+    def has_reserve(self) -> bool:
+        return any(map(self._reserve.room, self._pricing(self._student)))
+
+    def cut(self, share: float, batches: list[TeacherBatch], exchange: Exchange) -> bool:
+        """Bring the student to about `share` of its cost, if it can be cut."""
+        cost, has_choice = (
+            cost_of(self._student, self._pricing),
+            any(map(can_lose_width, self._student.find(Stack).values())),
+        )
+        # The loss is judged on batches that the refits haven't seen.
+        judged_count = len(batches) // 4 + 1 if has_choice else 0
+        judged, seen = batches[:judged_count], batches[judged_count:]
+        before, ways = self._outputs(self._student, judged) if has_choice else None, ["units", "width"]
+        trials: dict[str, tuple[Network, Reserve]] = {}
+        while ways and (way := min(ways, key=self._losses.__getitem__)) not in trials:
+            trial = self._student.copy()
+            if way == "units":
+                reserve = self._drop_and_regrow(trial, cost * share, seen, exchange)
             else:
-                del ways[way]
-        self._saliencies = {
-            way: saliency if way in trials else _FADING * saliency for way, saliency in self._saliencies.items()
-        }
+                reserve = self._prune_width(trial, share, seen)
+            if (saved := math.log(cost / cost_of(trial, self._pricing))) > _LEAST_SAVING:
+                lost = 0.0 if before is None else _unexplained(self._outputs(trial, judged), before)
+                self._losses[way], trials[way] = lost / saved, (trial, reserve)
+            else:
+                ways.remove(way)
+        self._losses = {way: loss if way in trials else _FADING * loss for way, loss in self._losses.items()}
         if ways:
-            self._student.body = trials[way].network.body
-            self._pruner = trials[way].on(self._student)
+            self._accept(*trials[way])
         return bool(ways)
 
-    def undo(self) -> None:
-        """Take the latest cut back."""
-        self._pruner, self._student.body = self._earlier
+    def exchange(self, budget: float, batches: list[TeacherBatch], exchange: Exchange) -> None:
+        """Swap weak units for dropped ones, within the `budget`."""
+        trial = self._student.copy()
+        self._accept(trial, self._drop_and_regrow(trial, budget, batches, exchange))
 
-    def _narrow(self, share: float, batches: list[TeacherBatch], trial: Pruner) -> None:
+    def undo(self) -> None:
+        """Take the latest change back."""
+        self._reserve, self._student.body = self._earlier
+
+    def _accept(self, trial: Network, reserve: Reserve) -> None:
+        self._earlier = self._reserve, self._student.body
+        self._reserve, self._student.body = reserve, trial.body
+
+    def _prune_width(self, trial: Network, share: float, batches: list[TeacherBatch]) -> Reserve:
         # Much of a layer's time doesn't fall with the width, so the same saving takes a deeper cut.
-        target = max(share**1.5, min(share, 2 / 3))
-        for stack in trial.network.find(Stack).values():
-            width = min(round(stack.width * target / _WIDTH_MULTIPLE), (stack.width - 1) // _WIDTH_MULTIPLE)
-            width = max(LEAST_WIDTH, width * _WIDTH_MULTIPLE)
-            if can_lose_width(stack):
-                inputs = (batch.inputs for batch in batches)
-                trial.follow(narrow(trial.network, stack, width, inputs, self._generator))
+        target, units = max(share**1.5, min(share, 2 / 3)), dict(self._reserve.units)
+        for stack in filter(can_lose_width, trial.find(Stack).values()):
+            multiples = min(round(stack.width * target / _WIDTH_MULTIPLE), (stack.width - 1) // _WIDTH_MULTIPLE)
+            width, inputs = max(LEAST_WIDTH, multiples * _WIDTH_MULTIPLE), (batch.inputs for batch in batches)
+            for name, input_map in prune_width(
+                trial, self._teacher.task, stack, width, inputs, self._generator
+            ).items():
+                weight, bias = input_map.adapt(units[name]["expand"][..., :-1], units[name]["expand"][..., -1])
+                units[name] = units[name] | {"expand": torch.cat([weight, bias[..., None]], -1)}
+        return replace(self._reserve, units=units)
 
     def _drop_and_regrow(
-        self, budget: float, batches: list[TeacherBatch], regrown: float, momenta: Momenta, trial: Pruner
-    ) -> None:
-        network = trial.network
-        regrown *= bool(momenta.shares or momenta.readers)
-        moments = observe(network, (batch.inputs for batch in batches), self._generator)
-        trial.drop(moments, self._pricing(network), budget * (1 - regrown), regrown, momenta.readers)
-        spare = min(budget * regrown, budget - cost_of(network, self._pricing))
-        trial.regrow(momenta.shares, self._pricing(network), spare, batches[:4], self._teacher.loss)
+        self, trial: Network, budget: float, batches: list[TeacherBatch], exchange: Exchange
+    ) -> Reserve:
+        statistics = observe(trial, self._teacher.task, (batch.inputs for batch in batches), self._generator)
+        fraction = exchange.fraction if exchange.shares else 0.0
+        reserve = drop(trial, self._reserve, statistics, self._pricing(trial), budget * (1 - fraction))
+        if not fraction:
+            return reserve
+        batches = batches[:_REGROWING_BATCHES]
+        return regrow(trial, reserve, exchange.shares, self._pricing, budget, batches, self._teacher.loss)
 
     @torch.no_grad()
     def _outputs(self, network: Network, batches: list[TeacherBatch]) -> Tensor:
-        with mixed_precision(network.device):
-            answers = [self._teacher.counted(network(**it.inputs), it.inputs).float() for it in batches]
-        if len({it.shape[1:] for it in answers}) > 1:  # each is a choice among a row's tokens
-            return torch.cat([it.softmax(1).sqrt().flatten() for it in answers])
-        # Where each token has an answer, there are more of them than rows.
-        rows = (len(next(iter(batch.inputs.values()))) for batch in batches)
-        return torch.cat([it[: _JUDGED_ROWS * len(it) // count] for it, count in zip(answers, rows, strict=True)])
+        judged = []
+        for batch in batches:
+            with mixed_precision(network.device):
+                answers = self._teacher.task.counted(network(**batch.inputs), batch.inputs)
+            # Where each token has an answer, there are more of them than rows.
+            answers = answers[: _JUDGED_ROWS * len(answers) // len(next(iter(batch.inputs.values())))]
+            judged.append(answers[:: 1 + answers.numel() // _MOST_JUDGED_OUTPUTS].to(torch.float32, copy=True))
+        if len({answers.shape[1:] for answers in judged}) > 1:  # each is a choice among a row's tokens
+            return torch.cat([answers.softmax(1).sqrt().flatten() for answers in judged])
+        return torch.cat(judged)
 
 
 def can_lose_width(stack: Stack) -> bool:

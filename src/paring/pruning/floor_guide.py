@@ -44,6 +44,7 @@ class FloorGuide:
         starts_mildly: bool = False,
     ) -> None:
         self._floor_used, self._cost, self._aim, self._budget = floor_used, cost, aim, budget
+        self.limits = budget.limits if budget else []
         self._first_cut = CONFIG.mild_cut if starts_mildly else 0.0
 
     def keep(self, progress: float) -> float:

@@ -1,14 +1,15 @@
 """Moving the layer that leads into a narrowed stream into the embedding tables, which narrows them too."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from paring.ir.capture.program import Batch
 from paring.ir.embeddings import Embeddings
 from paring.ir.layers import EmbeddingTable
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
+from paring.ir.recording import first_call
 
 _PRIOR_SIGHTINGS = 4  # an entry that was seen this often gets half of the correction that the sample suggests
 
@@ -44,11 +45,9 @@ def fold_entries(network: Network, batches: list[Batch]) -> None:
 def _lookups(network: Network, embeddings: Embeddings, batches: Iterable[Batch]) -> Tensor:
     """(tables, tokens): the entries that are added up for each token of the batches."""
     seen: list[Tensor] = []
-    with embeddings.register_forward_pre_hook(
-        lambda _, ids: seen.append(torch.stack(torch.broadcast_tensors(*ids)).flatten(1))
-    ):
-        for batch in batches:
-            network(**batch)
+    for batch in batches:
+        ids = first_call(embeddings, partial(network, **batch)).arguments
+        seen.append(torch.stack(torch.broadcast_tensors(*ids)).flatten(1))
     return torch.cat(seen, 1).long()
 
 

@@ -1,180 +1,156 @@
-"""Sparse momentum on whole units: drop the weakest, and regrow where the momentum is."""
+"""Sparse momentum on whole units (Dettmers and Zettlemoyer): drop the weakest, and regrow where the momentum is."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from paring.ir.channels import ChannelGroup
-from paring.ir.layers import Linear
+from paring.ir.channels import ChannelGroup, ungrouped
+from paring.ir.layers import Layer, Linear
 from paring.ir.network import Network
-from paring.ir.stack import Sublayer
-from paring.passes.prices import Part, Price, unit_step
-from paring.pruning.allocation import allocate
+from paring.ir.sublayer import Sublayer
+from paring.passes.prices import Part, Price, Pricing, cost_of, unit_step
+from paring.pruning.allocation import units_to_keep, units_to_regrow
 from paring.pruning.channels import Channels
-from paring.pruning.importance import Moments, record
+from paring.pruning.importance import Reader, Statistics
 from paring.pruning.refit import Refit, ranking
-from paring.pruning.width import InputMap
+from paring.pruning.reserve import Reserve, taken
 from paring.train.cache import TeacherBatch
 from paring.train.devices import mixed_precision
 
-# Regrowth looks at this many of a sublayer's latest dropped columns; earlier ones were weaker still.
-_RESERVE_COLUMNS = 384
-_Part = TypeVar("_Part", Sublayer, ChannelGroup)
+Loss = Callable[[Network, TeacherBatch], Tensor]
 
 
-@dataclass(frozen=True)
-class Momenta:
-    """What the latest training left, by name."""
-
-    shares: dict[str, float] = field(default_factory=dict)  # each sublayer's, of the mean size of the momentum
-    readers: dict[str, Tensor] = field(default_factory=dict)  # the momentum of each layer outside the sublayers
-
-    @classmethod
-    def of(cls, network: Network, momentum: Mapping[Tensor, Tensor]) -> "Momenta":
-        sizes = {
-            sublayer.name: float(momentum[sublayer.project.weight].abs().mean())
-            for sublayer, _ in network.sublayers()
-            if sublayer.project.weight in momentum
-        }
-        total = sum(sizes.values())
-        weights = {name: getattr(network.body, name).weight for name in network.coupling.readers}
-        readers = {name: momentum[weight] for name, weight in weights.items() if weight in momentum}
-        return cls({name: size / total for name, size in sizes.items()} if total else {}, readers)
+def momentum_shares(network: Network, momentum: Mapping[Tensor, Tensor]) -> dict[str, float]:
+    """By name, each part's share of the mean size of the momentum. `momentum` has that of each trained weight."""
+    parts = [part for part in _parts(network) if all(layer.weight in momentum for layer in _readers(network, part))]
+    sizes = {part.name: float(_unit_sizes(network, part, momentum).mean()) for part in parts}
+    return {name: size / (sum(sizes.values()) or 1) for name, size in sizes.items()}
 
 
-class Pruner:
-    """Changes a network's tensors in place, and keeps the input weights of dropped units in reserve."""
-
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self._reserve = {sublayer.name: _incoming(sublayer)[:0] for sublayer, _ in network.sublayers()}
-
-    def on(self, network: Network) -> "Pruner":
-        """A pruner with the same reserve, for a copy of the network."""
-        pruner = Pruner(network)
-        pruner._reserve = dict(self._reserve)
-        return pruner
-
-    def follow(self, input_maps: Mapping[Sublayer, InputMap]) -> None:
-        """Keep the reserve usable after the residual stream was narrowed."""
-        for sublayer, input_map in input_maps.items():
-            reserve = self._reserve[sublayer.name]
-            weight, bias = input_map.adapt(reserve[..., :-1], reserve[..., -1])
-            self._reserve[sublayer.name] = torch.cat([weight, bias[..., None]], -1)
-
-    @torch.no_grad()
-    def drop(
-        self,
-        moments: Mapping[Sublayer | str, Moments],
-        prices: Mapping[Part, Price],
-        budget: float,
-        regrown: float = 0.0,
-        momenta: Mapping[str, Tensor] | None = None,
-    ) -> None:
-        """Remove the least needed units until the rest fit the budget, and refit those.
-
-        Channels keep no reserve, as what they read is cut too. So the channel groups regrow at once, by `regrown` of
-        their cost, among the channels that they were about to lose.
-        """
-        refits = {key: Refit(key.project.weight, it) for key, it in moments.items() if isinstance(key, Sublayer)}
-        channels = Channels(self.network, {key: it for key, it in moments.items() if isinstance(key, str)})
-        rankings: dict[Part, tuple[Tensor, Tensor]] = {it: ranking([refits[it]], unit_step(it)) for it in refits}
-        rankings |= {it: channels.ranking(it, unit_step(it)) for it in prices if isinstance(it, ChannelGroup)}
-        saliencies = {part: saliency.cpu().numpy() for part, (_, saliency) in rankings.items()}
-        going, staying = {}, {}
-        for part, kept in allocate(saliencies, prices, budget).items():
-            gone, left = rankings[part][0].split([part.units - kept, kept])
-            if isinstance(part, ChannelGroup):
-                going[part], staying[part] = channels.by_momentum(part, gone, momenta or {}), left
-            elif len(gone):
-                incoming, (weight, shift) = _incoming(part), refits[part].without(gone, left)
-                reserve = torch.cat([self._reserve[part.name], incoming[gone]])
-                self._reserve[part.name] = reserve[-max(1, _RESERVE_COLUMNS // part.mixer.size) :]
-                part.project = Linear(weight, part.project.bias + shift)
-                part.expand = _as_linear(incoming[left])
-        # A channel is paid for where it is written and where it is read, so their prices add up to twice the cost.
-        spare = regrown * sum(prices[group].per_unit * len(left) for group, left in staying.items()) / 2
-        room = {it: len(units) * (len(staying[it]) >= unit_step(it)) for it, (units, _) in going.items()}
-        for group, count in _divide({it: size for it, (_, size) in going.items()}, room, prices, spare).items():
-            staying[group] = torch.cat([staying[group], going[group][0][:count]])
-        channels.keep(staying)
-
-    def regrow(
-        self,
-        shares: Mapping[str, float],
-        prices: Mapping[Part, Price],
-        budget: float,
-        batches: Iterable[TeacherBatch],
-        loss: Callable[[Network, TeacherBatch], Tensor],
-    ) -> None:
-        """Spend at most `budget` on dropped units, divided by `shares`. They start with zero output."""
-        layers = {
-            sublayer: shares.get(sublayer.name, 0.0) for sublayer, _ in self.network.sublayers() if sublayer.units
-        }
-        counts = _divide(layers, {sublayer: len(self._reserve[sublayer.name]) for sublayer in layers}, prices, budget)
-        if not counts:
-            return
-        pulls = self._pulls(list(counts), batches, loss)
-        with torch.no_grad():
-            for sublayer, count in counts.items():
-                waking, resting = pulls[sublayer].argsort(descending=True).tensor_split([count])
-                reserve = self._reserve[sublayer.name]
-                sublayer.expand = _as_linear(torch.cat([_incoming(sublayer), reserve[waking]]))
-                weight = functional.pad(sublayer.project.weight, (0, count * sublayer.mixer.size))
-                sublayer.project = Linear(weight, sublayer.project.bias)
-                self._reserve[sublayer.name] = reserve[resting.sort().values]
-
-    def _pulls(
-        self, layers: list[Sublayer], batches: Iterable[TeacherBatch], loss: Callable[[Network, TeacherBatch], Tensor]
-    ) -> dict[Sublayer, Tensor]:
-        """For each unit in reserve, the size of the summed gradient that its output weights would get."""
-        sums: dict[Sublayer, list[Tensor]] = {sublayer: [] for sublayer in layers}
-        with record(self.network) as activity:
-            for batch in batches:
-                with torch.enable_grad(), mixed_precision(self.network.device):
-                    value = loss(self.network, batch)
-                gradients = torch.autograd.grad(value, [activity[sublayer].output for sublayer in layers])
-                for sublayer, gradient in zip(layers, gradients, strict=True):
-                    item = activity[sublayer]
-                    with torch.no_grad(), mixed_precision(self.network.device):
-                        values = sublayer.mixer(
-                            _as_linear(self._reserve[sublayer.name])(item.inputs), item.packing, item.narrow
-                        )
-                        sums[sublayer].append(((values - values.mean(0)).T @ gradient).float())
-        return {
-            sublayer: torch.stack(parts).sum(0).view(len(self._reserve[sublayer.name]), -1).norm(dim=1)
-            for sublayer, parts in sums.items()
-        }
+@torch.no_grad()
+def drop(
+    network: Network,
+    reserve: Reserve,
+    statistics: Mapping[Reader, Statistics],
+    prices: Mapping[Part, Price],
+    budget: float,
+) -> Reserve:
+    """Remove the least needed units until the rest fit the budget, and refit those, in place."""
+    refits = {part: Refit(part.project.weight, own) for part, own in statistics.items() if isinstance(part, Sublayer)}
+    channels = Channels(network, {name: own for name, own in statistics.items() if isinstance(name, str)})
+    rankings: dict[Part, tuple[Tensor, Tensor]] = {part: ranking([refits[part]], unit_step(part)) for part in refits}
+    rankings |= {part: channels.ranking(part, unit_step(part)) for part in prices if isinstance(part, ChannelGroup)}
+    saliencies = {part: saliency.cpu().numpy() for part, (_, saliency) in rankings.items()}
+    kept_channels = {}
+    for part, count in units_to_keep(saliencies, prices, budget).items():
+        going, staying = rankings[part][0].split([part.units - count, count])
+        if len(going) and isinstance(part, ChannelGroup):
+            kept_channels[part.name] = part.channels_of(staying)
+        elif len(going) and isinstance(part, Sublayer):
+            units, (weight, shift) = part.get_units(), refits[part].without(going, staying)
+            reserve = reserve.with_units(part, taken(units, going))
+            part.set_units(taken(units, staying), Linear(weight, part.project.bias + shift))
+    channels.make_up_for(kept_channels)
+    return reserve.set_channels(network, {name: reserve.active[name][kept] for name, kept in kept_channels.items()})
 
 
-def _divide(
-    shares: Mapping[_Part, float], room: Mapping[_Part, int], prices: Mapping[Part, Price], budget: float
-) -> dict[_Part, int]:
-    """Units for each part: step by step, to the one that is furthest below its share."""
-    counts = {part: 0 for part, share in shares.items() if share}
+def regrow(
+    network: Network,
+    reserve: Reserve,
+    shares: Mapping[str, float],
+    pricing: Pricing,
+    budget: float,
+    batches: Iterable[TeacherBatch],
+    loss: Loss,
+) -> Reserve:
+    """Bring dropped units back until the network costs `budget`, divided by the `shares`. No output changes."""
+    prices = pricing(network)
+    own_shares = {part: shares.get(part.name, 0.0) for part in _parts(network) if part in prices}
+    room = {part: reserve.room(part) for part in own_shares}
+    spare, orders = budget - cost_of(network, pricing), None
+    while counts := units_to_regrow(own_shares, room, prices, spare):
+        orders = orders or _by_gradient(
+            network, reserve, [part.name for part in own_shares if room[part]], batches, loss
+        )
+        trial = network.copy(sharing=network)
+        after = _with_units(trial, reserve, {part.name: orders[part.name][:count] for part, count in counts.items()})
+        if (excess := cost_of(trial, pricing) - budget) <= 0:
+            network.body = trial.body
+            return after
+        # A channel's price rises with the channels that it reads, and that read it.
+        spare = sum(count * prices[part].per_unit for part, count in counts.items()) - excess
+    return reserve
 
-    def cost(part: Part) -> float:
-        return unit_step(part) * prices[part].per_unit
 
-    while able := [it for it, count in counts.items() if cost(it) <= budget and count + unit_step(it) <= room[it]]:
-        part = min(able, key=lambda it: (counts[it] * prices[it].per_unit + cost(it) / 2) / shares[it])
-        counts[part] += unit_step(part)
-        budget -= cost(part)
-    return {part: count for part, count in counts.items() if count}
+def _by_gradient(
+    network: Network, reserve: Reserve, names: list[str], batches: Iterable[TeacherBatch], loss: Loss
+) -> dict[str, Tensor]:
+    """These parts' dropped units, from the most to the least momentum that their output weights would gather."""
+    grown = network.copy(sharing=network)
+    dropped = {part.name: _dropped(reserve, part) for part in _parts(network) if part.name in names}
+    _with_units(grown, reserve, dropped)
+    parts = [part for part in _parts(grown) if part.name in names]
+    weights = list({layer.weight: None for part in parts for layer in _readers(grown, part)})
+    sums: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in weights}
+    for batch in batches:
+        with torch.enable_grad(), mixed_precision(network.device):
+            value = loss(grown, batch)
+        torch._foreach_add_(list(sums.values()), torch.autograd.grad(value, weights, materialize_grads=True))
+    orders = {}
+    for part in parts:
+        sizes, units = _unit_sizes(grown, part, sums).cpu(), dropped[part.name]
+        if isinstance(part, Sublayer):
+            orders[part.name] = sizes[-len(units) :].argsort(descending=True)
+        else:
+            order = units[sizes[units].argsort(descending=True)]
+            orders[part.name] = order[part.in_turns(order)]
+    return orders
 
 
-def _incoming(sublayer: Sublayer) -> Tensor:
-    """(units, parts, size, width + 1): each unit's rows of the first layer, with the bias last."""
-    joined = torch.cat([sublayer.expand.weight, sublayer.expand.bias[:, None]], 1).detach()
-    return joined.view(3 if sublayer.attends else 1, sublayer.units, sublayer.mixer.size, sublayer.width + 1).transpose(
-        0, 1
-    )
+def _dropped(reserve: Reserve, part: Part) -> Tensor:
+    """Their numbers: in a sublayer's reserve, or in the uncut channel group."""
+    if isinstance(part, Sublayer):
+        return torch.arange(reserve.room(part))
+    units = torch.arange(reserve.widths[part.name] // part.size)
+    return units[~torch.isin(units * part.size, reserve.active[part.name])]
 
 
-def _as_linear(incoming: Tensor) -> Linear:
-    joined = incoming.transpose(0, 1).flatten(0, 2)
-    return Linear(joined[:, :-1], joined[:, -1].clone())
+@torch.no_grad()
+def _with_units(network: Network, reserve: Reserve, chosen: Mapping[str, Tensor]) -> Reserve:
+    active = {}
+    for part in (part for part in _parts(network) if part.name in chosen):
+        if isinstance(part, Sublayer):
+            reserve = reserve.regrow_units(part, chosen[part.name])
+        else:
+            active[part.name] = (
+                torch.cat([reserve.active[part.name], part.channels_of(chosen[part.name])]).sort().values
+            )
+    return reserve.set_channels(network, active)
+
+
+def _parts(network: Network) -> list[Part]:
+    return [*(sublayer for sublayer, _ in network.sublayers() if sublayer.units), *network.channel_groups()]
+
+
+def _readers(network: Network, part: Part) -> list[Layer]:
+    if isinstance(part, Sublayer):
+        return [part.project]
+    return [getattr(network.body, name) for name in network.coupling.readers_of(part.name)]
+
+
+@torch.no_grad()
+def _unit_sizes(network: Network, part: Part, values: Mapping[Tensor, Tensor]) -> Tensor:
+    """(units,): the mean size of the `values` of the weights that read each, on the scale of those weights."""
+    if isinstance(part, Sublayer):
+        layouts = [[(part.name, part.units)]]
+    else:
+        readers = (network.coupling.readers[name] for name in network.coupling.readers_of(part.name))
+        layouts = [[(name, network.channels[name]) for name, _ in layout] for layout in readers]
+    sizes = []
+    for layer, layout in zip(_readers(network, part), layouts, strict=True):
+        names, widths = zip(*layout, strict=True)
+        columns = ungrouped(values[layer.weight].abs(), layer.form.groups).mean(0).reshape(sum(widths), -1)
+        own = columns.split(widths)[names.index(part.name)]
+        sizes.append(own.reshape(part.units, -1).mean(1) * layer.weight.square().mean().sqrt() * layer.form.groups)
+    return torch.stack(sizes).mean(0)

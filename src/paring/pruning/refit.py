@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from paring.pruning.importance import Moments
+from paring.pruning.importance import Statistics
+from paring.train.least_squares import damped_cholesky
 
 # Added to the correlations' diagonal. It keeps dead or duplicate units from breaking the factorisation,
 # and a refit on few tokens from straying far from the trained weights.
@@ -14,20 +15,16 @@ _DAMPING = 0.03
 
 
 class Refit:
-    """For a weight (outputs, inputs). Its inputs come in equal units, one for each of the moments' effects."""
+    """For a weight (outputs, inputs). Its inputs come in equal units, one for each of the statistics' effects."""
 
-    def __init__(self, weight: Tensor, moments: Moments) -> None:
-        variance = moments.covariance.diagonal()
+    def __init__(self, weight: Tensor, statistics: Statistics) -> None:
+        variance = statistics.covariance.diagonal()
         self._deviation = variance.clamp(min=float(variance.mean()) * 1e-4 + 1e-12).sqrt()
-        self._correlation = moments.covariance / torch.outer(self._deviation, self._deviation)
-        damping = _DAMPING + 0.1 * len(variance) / moments.tokens
-        for factor in (1, 4, 16, 1e3):  # low precision can leave nearly equal units a little indefinite
-            self._correlation.diagonal().fill_(1 + damping * factor)
-            self._factor, failed = torch.linalg.cholesky_ex(self._correlation)
-            if not failed:
-                break
-        self._size = len(variance) // len(moments.effect)
-        self._moments = moments
+        correlation = statistics.covariance / torch.outer(self._deviation, self._deviation)
+        ridge = torch.full_like(variance, _DAMPING + 0.1 * len(variance) / statistics.tokens)
+        self._correlation, self._factor = damped_cholesky(correlation.fill_diagonal_(1), ridge)
+        self._size = len(variance) // len(statistics.effect)
+        self._statistics = statistics
         self._weight = (weight.detach() * self._deviation).T.contiguous()  # (inputs, outputs)
 
     def without(self, going: Tensor, staying: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,13 +32,13 @@ class Refit:
         gone, kept = _columns(going, self._size), _columns(staying, self._size)
         factor = torch.linalg.cholesky(_part(self._correlation, kept, kept))
         takeover = torch.cholesky_solve(_part(self._correlation, kept, gone) @ self._weight[gone], factor)
-        weight, mean = (self._weight[kept] + takeover).T / self._deviation[kept], self._moments.mean
+        weight, mean = (self._weight[kept] + takeover).T / self._deviation[kept], self._statistics.mean
         return weight, (mean / self._deviation) @ self._weight - weight @ mean[kept]
 
     def start(self) -> "_Remainder":
         energy = _energy(self._weight, _blocks(self._correlation, self._size)).clamp(min=1e-20)
         inverse = torch.cholesky_inverse(self._factor).contiguous()
-        return _Remainder(self._weight, inverse, self._moments.effect / energy, self._size)
+        return _Remainder(self._weight, inverse, self._statistics.effect / energy, self._size)
 
 
 @dataclass(frozen=True)
@@ -85,11 +82,13 @@ def ranking(refits: Sequence[Refit], step: int) -> tuple[Tensor, Tensor]:
     while len(units):
         count = max(1, len(units) // (4 * step)) * step
         # Each of two twins looks spare when taken alone. In turn, the second doesn't.
-        weak, strong = torch.stack([it.alone() for it in remainders]).sum(0).argsort().tensor_split([2 * count])
-        in_turn = torch.stack([it.in_turn(weak)[0] for it in remainders]).sum(0)
+        weak, strong = (
+            torch.stack([remainder.alone() for remainder in remainders]).sum(0).argsort().tensor_split([2 * count])
+        )
+        in_turn = torch.stack([remainder.in_turn(weak)[0] for remainder in remainders]).sum(0)
         going, spared = weak[in_turn.argsort()].tensor_split([count])
         staying = torch.cat([spared, strong])
-        after = [it.without(going, staying) for it in remainders]
+        after = [remainder.without(going, staying) for remainder in remainders]
         order.append(units[going])
         saliencies.append(torch.stack([saliency for saliency, _ in after]).sum(0))
         remainders, units = [remainder for _, remainder in after], units[staying]

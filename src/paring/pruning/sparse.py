@@ -41,7 +41,9 @@ class SparseMomentum:
 
     def __init__(self, network: Network, sparsity: Sparsity) -> None:
         self._sparsity = sparsity
-        self._layers = [_Layer(it, torch.ones_like(it, dtype=torch.bool)) for it in sparse_weights(network, sparsity)]
+        self._layers = [
+            _Layer(weight, torch.ones_like(weight, dtype=torch.bool)) for weight in sparse_weights(network, sparsity)
+        ]
         self._total = sum(sublayer.weight.numel() for sublayer in self._layers)
         self._updated, self._thinned = 0.0, False
 
@@ -49,16 +51,16 @@ class SparseMomentum:
     def __call__(self, done: float, adam: Mapping[Tensor, Mapping[str, Tensor]]) -> None:
         """`adam` holds each weight's momentum and mean squared gradient. Inactive weights have them too."""
         self._mask()
-        if done - self._updated < _LAST_EXCHANGE / _UPDATES or not all(it.weight in adam for it in self._layers):
+        if done - self._updated < _LAST_EXCHANGE / _UPDATES or not all(layer.weight in adam for layer in self._layers):
             return
         self._updated = done
         # How much the loss would rise without a weight, on one scale for all layers.
-        scores = [it.weight.abs() * adam[it.weight]["exp_avg_sq"].sqrt() for it in self._layers]
+        scores = [layer.weight.abs() * adam[layer.weight]["exp_avg_sq"].sqrt() for layer in self._layers]
         if not self._thinned:
             self.thin(min(1.0, done / THINNING_SHARE), scores)
         elif done < _LAST_EXCHANGE:
             fraction = _FIRST_FRACTION * (_LAST_EXCHANGE - done) / (_LAST_EXCHANGE - THINNING_SHARE)
-            self.exchange(fraction, scores, [adam[it.weight]["exp_avg"].abs() for it in self._layers])
+            self.exchange(fraction, scores, [adam[layer.weight]["exp_avg"].abs() for layer in self._layers])
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -71,12 +73,14 @@ class SparseMomentum:
     def thin(self, way: float, scores: list[Tensor]) -> None:
         """Go this part of the way to the budget, quickly at first, by switching off the weakest of all layers."""
         share, self._thinned = self._sparsity.share, way >= 1
-        scores = [score.masked_fill(~it.active, -1) for it, score in zip(self._layers, scores, strict=True)]
-        ranks = torch.cat([it.masked_fill(self._safe(it), torch.inf).flatten() for it in scores])
+        scores = [score.masked_fill(~layer.active, -1) for layer, score in zip(self._layers, scores, strict=True)]
+        ranks = torch.cat([score.masked_fill(self._safe(score), torch.inf).flatten() for score in scores])
         going = round(share * (1 - (1 - way) ** 3) * self._total)
         masks = torch.ones_like(ranks, dtype=torch.bool)
         masks[ranks.topk(going, largest=False, sorted=False).indices] = False
-        for sublayer, mask in zip(self._layers, masks.split([it.weight.numel() for it in self._layers]), strict=True):
+        for sublayer, mask in zip(
+            self._layers, masks.split([layer.weight.numel() for layer in self._layers]), strict=True
+        ):
             sublayer.active = mask.view(sublayer.weight.shape)
         self._mask()
 

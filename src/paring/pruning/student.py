@@ -10,8 +10,9 @@ from torch import nn
 
 from paring.errors import InputError
 from paring.ir.capture.calling import Flat
-from paring.ir.capture.program import Batch, explained
-from paring.ir.network import Network
+from paring.ir.capture.program import explained
+from paring.ir.network import Batch, Network
+from paring.ir.seeds import seeded
 from paring.options import ATTENTION, DistillOptions
 from paring.passes.job import Job
 from paring.serve.encoding import TextEncoder
@@ -38,8 +39,7 @@ def student_job(job: Job, options: DistillOptions) -> Job:
     sample = list(islice(batches, _NORM_BATCHES))
     few = {name: values[:2] for name, values in sample[0].items()}
     wanted = Flat(job.source.callable, list(few), job.task.outputs).first(few)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(options.seed)
+    with seeded(options.seed):
         if options.student == ATTENTION:
             source = _designed(job, options, few, wanted)
         else:
@@ -53,8 +53,8 @@ def student_job(job: Job, options: DistillOptions) -> Job:
             raise InputError(f"The student {source.origin.name} must be a causal language model, as the teacher is.")
         encoder = source.encoder(job.train, encoder.inputs.max_length)
         few = {
-            name: torch.tensor(it)
-            for name, it in encoder(job.train.take(slice(len(wanted)))).feed(range(len(wanted))).items()
+            name: torch.tensor(array)
+            for name, array in encoder(job.train.take(slice(len(wanted)))).feed(range(len(wanted))).items()
         }
     if isinstance(source.module, Network) and source.module.input_names != list(few):
         raise InputError(f"The student's inputs don't fit the teacher's: {source.module.input_names}, not {list(few)}.")
@@ -79,7 +79,7 @@ def _designed(job: Job, options: DistillOptions, batch: Batch, wanted: torch.Ten
     tensors = module.to_float().parameters() if isinstance(module, Network) else module.parameters()
     limits = [options.parameters, options.size and options.size * 1e6 / _BYTES_OF_A_WEIGHT]
     share = options.kept_share or (math.inf if any(limits) else DistillOptions.USUAL_SHARE)
-    weights = min([share * sum(it.numel() for it in tensors), *filter(None, limits)])
+    weights = min([share * sum(tensor.numel() for tensor in tensors), *filter(None, limits)])
     design = design_within(
         weights * (1.0 if options.sparsity else _ROOM_TO_PRUNE), list(image.shape[1:]), wanted.shape[1]
     )
@@ -100,9 +100,9 @@ def _start_norms(student: Flat, sample: list[Batch]) -> None:
     """Batch norms are folded for training, so those that have never seen data first take their statistics from it."""
     kinds = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
     norms = [
-        it
-        for it in student.modules()
-        if isinstance(it, kinds) and it.running_var is not None and (it.running_var == 1).all()
+        module
+        for module in student.modules()
+        if isinstance(module, kinds) and module.running_var is not None and (module.running_var == 1).all()
     ]
     for norm in norms:
         norm.train().momentum = None

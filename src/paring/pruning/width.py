@@ -5,20 +5,23 @@ reads the stream is then refitted by least squares, in order, on what the narrow
 """
 
 from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from paring.ir.capture.program import Batch
-from paring.ir.layers import Linear, Readout
-from paring.ir.network import Network
-from paring.ir.stack import Packing, Stack, Sublayer
+from paring.ir.layers import Linear, Norm, Readout
+from paring.ir.network import Batch, Network
+from paring.ir.packing import Flow, Packing
+from paring.ir.recording import recording
+from paring.ir.stack import Stack
+from paring.ir.sublayer import Sublayer
 from paring.pruning.importance import random_direction
+from paring.tasks.task import Task
 from paring.train.devices import mixed_precision
+from paring.train.least_squares import Damping, fit
 
-_RIDGE = 5e-3
+_DAMPING = Damping(fixed=5e-3, per_sample=0.1, of_the_mean=0.0)
 
 
 @dataclass(frozen=True)
@@ -38,19 +41,19 @@ class _Streams:
     """A stack's stream before each sublayer and after the last, and how the output depends on it."""
 
     packings: list[Packing]
-    values: list[list[Tensor]]  # [place][batch], each (tokens, width)
-    sensitivity: Tensor  # (width, width), pooled over the places
+    values: list[list[Tensor]]  # [depth][batch], each (tokens, width)
+    sensitivity: Tensor  # (width, width), pooled over the depths
 
     def real(self, batches: list[Tensor]) -> Tensor:
         return torch.cat([part[: p.count] for part, p in zip(batches, self.packings, strict=True)]).float()
 
 
 @torch.no_grad()
-def narrow(
-    network: Network, stack: Stack, width: int, batches: Iterable[Batch], generator: torch.Generator
-) -> dict[Sublayer, InputMap]:
-    """Narrow the stack in place. Returns how each sublayer's first layer now reads its input."""
-    streams = _observe(network, stack, batches, generator)
+def prune_width(
+    network: Network, task: Task, stack: Stack, width: int, batches: Iterable[Batch], generator: torch.Generator
+) -> dict[str, InputMap]:
+    """In place. Returns how the first layer of each sublayer, by its name, now reads its input."""
+    streams = _observe(network, task, stack, batches, generator)
     basis = _basis(streams, stack, width)
     unchanged = Linear(torch.eye(len(basis), device=basis.device))
     entry, exit = stack.entry or unchanged, stack.exit or unchanged
@@ -58,16 +61,14 @@ def narrow(
     new = [part.float() @ basis for part in streams.values[0]]
     input_maps = {}
     for index, sublayer in enumerate(stack.sublayers):
-        old, old_output = (streams.real(streams.values[place]) for place in (index, index + 1))
-        input_maps[sublayer] = _narrow_branch(sublayer, basis, old, streams.real(new))
-        with mixed_precision(basis.device):
-            new = [
-                sublayer(part, p, index == stack.first_only_from) for part, p in zip(new, streams.packings, strict=True)
-            ]
+        old, old_output = (streams.real(streams.values[depth]) for depth in (index, index + 1))
+        input_maps[sublayer.name] = _narrow_branch(sublayer, basis, old, streams.real(new))
+        if sublayer.branch_norm and index < stack.first_only_from:
+            added = streams.real(_step(stack, index, new, streams.packings)) - streams.real(new)
+            _fit_norm(sublayer.branch_norm, added, (old_output - old) @ basis)
+        new = _step(stack, index, new, streams.packings)
         if sublayer.norm_after:
-            gain, shift = _fit_channels(streams.real(new), old_output @ basis)
-            sublayer.norm_after.weight.copy_(gain)
-            sublayer.norm_after.bias.copy_(shift)
+            gain, shift = _fit_norm(sublayer.norm_after, streams.real(new), old_output @ basis)
             new = [part * gain + shift for part in new]
         if sublayer.readout:
             input_map = _fit_input_map(streams.real(new), old_output, basis.T)
@@ -77,29 +78,29 @@ def narrow(
     return input_maps
 
 
-def _observe(network: Network, stack: Stack, batches: Iterable[Batch], generator: torch.Generator) -> _Streams:
+def _step(stack: Stack, index: int, values: list[Tensor], packings: list[Packing]) -> list[Tensor]:
+    with mixed_precision(values[0].device):
+        return [stack.step(flow, index).values for flow in map(Flow, values, packings)]
+
+
+def _observe(
+    network: Network, task: Task, stack: Stack, batches: Iterable[Batch], generator: torch.Generator
+) -> _Streams:
     packings: list[Packing] = []
-    places: list[Tensor] = []
-
-    def mark_start(_: nn.Module, inputs: tuple[Tensor, Packing, bool]) -> None:
-        places[:] = [inputs[0].requires_grad_()]
-        packings.append(inputs[1])
-
     values: list[list[Tensor]] = [[] for _ in range(len(stack.layers) + 1)]
     moments = torch.zeros(len(values), stack.width, stack.width, device=network.device)
-    with ExitStack() as markers, mixed_precision(network.device):
-        markers.enter_context(stack.layers[0].register_forward_pre_hook(mark_start))
-        for sublayer in stack.layers:
-            markers.enter_context(sublayer.register_forward_hook(lambda _, __, output: places.append(output)))
+    with recording(dict(enumerate(stack.layers)), gradients=True) as calls, mixed_precision(network.device):
         for batch in batches:
             with torch.enable_grad():
                 outputs = network(**batch)
-            gradients = torch.autograd.grad(outputs, places, random_direction(outputs, generator))
-            for place, gradient in enumerate(gradients):
-                values[place].append(places[place].detach())
+            packings.append(replace(calls[0].arguments[1], new_cache=None))
+            streams = [calls[0].input, *(call.output for call in calls.values())]
+            direction = random_direction(task, outputs, generator)
+            for depth, gradient in enumerate(torch.autograd.grad(outputs, streams, direction, materialize_grads=True)):
+                values[depth].append(streams[depth].detach())
                 # Tempered, or a few tokens near the decision boundary would choose for all.
                 tempered = gradient / gradient.norm(dim=1, keepdim=True).clamp(min=1e-20).sqrt()
-                moments[place] += tempered.T @ tempered
+                moments[depth] += tempered.T @ tempered
     sizes = moments.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-30)
     return _Streams(packings, values, (moments / sizes[:, None, None]).sum(0))
 
@@ -145,33 +146,26 @@ def _leading(symmetric: Tensor, count: int) -> Tensor:
 
 def _narrow_branch(sublayer: Sublayer, basis: Tensor, old: Tensor, new: Tensor) -> InputMap:
     """Make a sublayer read and write the new stream, given samples of its old and new input."""
-    width, prior = basis.shape[1], basis.T
-    if norm := sublayer.norm_before:
-        sublayer.norm_before = nn.LayerNorm(width, norm.eps, device=basis.device)
-        old, new, prior = norm(old), sublayer.norm_before(new), basis.T * norm.weight
-    if norm := sublayer.norm_after:
-        sublayer.norm_after = nn.LayerNorm(width, norm.eps, device=basis.device)
+    old_norm, prior, project = sublayer.norm_before, basis.T, sublayer.project
+    # Its gain must act on the old channels, so it moves into the layer before.
+    writing = basis.T * sublayer.branch_norm.weight if sublayer.branch_norm else basis.T
+    sublayer.project = Linear(writing @ project.weight, writing @ project.bias)
+    sublayer.reset_norms(basis.shape[1])
+    if old_norm and sublayer.norm_before:
+        old, new, prior = old_norm(old), sublayer.norm_before(new), basis.T * old_norm.weight
     input_map = _fit_input_map(new, old, prior)
     sublayer.expand = Linear(*input_map.adapt(sublayer.expand.weight, sublayer.expand.bias))
-    sublayer.project = Linear(basis.T @ sublayer.project.weight, basis.T @ sublayer.project.bias)
     return input_map
 
 
 def _fit_input_map(new: Tensor, old: Tensor, prior: Tensor) -> InputMap:
     """Least squares, held near `prior` where the samples say little."""
-    new_mean, old_mean = new.mean(0), old.mean(0)
-    centred = new - new_mean
-    with mixed_precision(new.device):
-        gram = (centred.T @ centred).float()
-        across = (centred.T @ (old - old_mean - centred @ prior)).float()
-    diagonal = gram.diagonal()
-    diagonal += (diagonal + diagonal.median() + 1e-12) * (_RIDGE + 0.1 * len(gram) / len(new))
-    matrix = prior + torch.linalg.solve(gram, across)
-    return InputMap(matrix, old_mean - new_mean @ matrix)
+    weight, offset = fit(new, old - new @ prior, _DAMPING)
+    return InputMap(prior + weight.T, offset)
 
 
-def _fit_channels(given: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """The gain and shift for each channel that bring `given` closest to `wanted`."""
-    centred = given - given.mean(0)
-    gain = (centred * wanted).sum(0) / centred.square().sum(0).clamp(min=1e-12)
-    return gain, wanted.mean(0) - gain * given.mean(0)
+def _fit_norm(norm: Norm, given: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Give a blank norm the gain and shift for each channel that bring its outputs, `given`, closest to `wanted`."""
+    centred = given if norm.bias is None else given - given.mean(0)
+    gain = norm.weight.copy_((centred * wanted).sum(0) / centred.square().sum(0).clamp(min=1e-12))
+    return gain, torch.zeros_like(gain) if norm.bias is None else norm.bias.copy_(wanted.mean(0) - gain * given.mean(0))

@@ -7,7 +7,7 @@ import numpy as np
 
 from paring.errors import InputError
 from paring.ir.blocks import split_into_blocks
-from paring.ir.network import Network
+from paring.ir.network import Network, to_batch
 from paring.options import EFFORTS, QuantizeOptions, seconds_of
 from paring.passes import describe
 from paring.passes.candidate import Candidate
@@ -17,8 +17,7 @@ from paring.quantization.bit_widths import Sensitivity, as_asked, weight_bytes
 from paring.quantization.quantizer import CALIBRATING_SHARE, CALIBRATING_SHARE_ALONE, NetworkQuantizer
 from paring.quantization.reference import run_in_integers
 from paring.serve.precision import Precision
-from paring.serve.session import Session, file_megabytes
-from paring.train.devices import to_batch
+from paring.serve.session import file_megabytes
 from paring.train.layerwise import Pair
 from paring.train.schedule import Deadline
 
@@ -61,8 +60,8 @@ class AsAsked:
             else:
                 run.notes.append("Retraining gained nothing on the held-out rows, so the calibrated model is kept.")
         best = made[-1]
-        run.notes.extend(describe.kernel_notes(best.network))
-        modules = describe.modules(best.network, stages.blocks, before, after)
+        run.notes.extend(self._job.backend.kernel_notes(best.network))
+        modules = describe.modules(self._job.backend, best.network, stages.blocks, before, after)
         return [*made[:-1], replace(best, steps=first_steps + best.steps, modules=modules)]
 
     def _fine_tune(self) -> list[str]:
@@ -83,9 +82,11 @@ class AsAsked:
     def _calibrated(self, quantizer: NetworkQuantizer, deadline: Deadline) -> Candidate:
         options, stages = self._options, quantizer.stages
         group = options.group_size or (
-            _USUAL_GROUP if self._float_model.caches or options.activations is None else None
+            _USUAL_GROUP if self._job.task.generates or options.activations is None else None
         )
-        widths = as_asked(self._float_model, stages.blocks, Precision(options.weight_bits, options.activations, group))
+        widths = as_asked(
+            self._float_model, stages.blocks, stages.task, Precision(options.weight_bits, options.activations, group)
+        )
         share = CALIBRATING_SHARE_ALONE if options.effort == "none" else CALIBRATING_SHARE
         if options.size is None:
             return self._export("calibrated", quantizer.calibrated(widths, deadline.share(share)))
@@ -118,12 +119,10 @@ class AsAsked:
     def _compare_with_reference(self, candidate: Candidate) -> None:
         encoded = self._job.encoder(self._job.validation.take(slice(1)))
         feed = encoded.feed([0])
-        if self._float_model.caches:
+        if self._job.task.generates:
             feed |= {name: feed[name][:, :32] for name in ("input_ids", "attention_mask")}
         exact = run_in_integers(candidate.network.copy().cpu(), to_batch(feed)).numpy()
-        gap = np.linalg.norm(Session(candidate.file, self._options.threads)(feed) - exact) / (
-            np.linalg.norm(exact) + 1e-30
-        )
+        gap = np.linalg.norm(self._job.backend.open(candidate.file)(feed) - exact) / (np.linalg.norm(exact) + 1e-30)
         self._run.notes.append(
             f"On one row, the calibrated file's outputs are within {gap:.2%} of those of plain integer arithmetic. "
             "A value on the boundary between two integers may round either way, and later layers enlarge that."

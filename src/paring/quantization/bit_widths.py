@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from paring.ir.blocks import Block, run_blocks
-from paring.ir.capture.program import Batch
+from paring.ir.blocks import Block
 from paring.ir.feed_forward import feed_forward_layers
 from paring.ir.layers import Convolution, EmbeddingTable, Layer
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
+from paring.passes.allocation import Levels, allocate
 from paring.quantization.calibrate import to_nearest
 from paring.quantization.embeddings import FINE_SHARE, large_tables, quantized_embedding
 from paring.quantization.weights import least_error
 from paring.serve.precision import Precision
 from paring.tasks.task import Task
 from paring.train.loop import Progress
+from paring.train.sensitivity import measure_sensitivity
 
 # The first and the last layer are touchy, so they keep 8 bits while that costs little.
 _LARGEST_EDGE_SHARE = 0.1
@@ -37,12 +38,12 @@ class BitWidths:
         )
 
 
-def as_asked(network: Network, blocks: list[Block], asked: Precision) -> BitWidths:
+def as_asked(network: Network, blocks: list[Block], task: Task, asked: Precision) -> BitWidths:
     layers, tied = network.find(Layer), network.ties()
     paths = [path for block in blocks for path in block.layers]
     total = sum(layers[path].weight.numel() for path in paths)
     ends = paths[-1:] if network.find(EmbeddingTable) else paths[:1] + paths[-1:]
-    edges = {path for path in ends if network.caches or layers[path].weight.numel() <= _LARGEST_EDGE_SHARE * total}
+    edges = {path for path in ends if task.generates or layers[path].weight.numel() <= _LARGEST_EDGE_SHARE * total}
     edges |= {path for path in paths[:1] if isinstance(layers[path], Convolution) and paths[1:]}
     wide = Precision(8, asked.activation_bits and 8, asked.group)
     precisions = {path: wide if path in edges or path in tied.values() else asked for path in paths}
@@ -50,11 +51,13 @@ def as_asked(network: Network, blocks: list[Block], asked: Precision) -> BitWidt
         if branch.experts and asked.group:
             # No group may reach across two experts, and the runtime's operator has one size for both layers.
             group = min(asked.group, branch.experts.routing.size)
-            precisions |= {it: replace(precisions[it], group=group) for it in (f"{path}.expand", f"{path}.project")}
+            precisions |= {
+                side: replace(precisions[side], group=group) for side in (f"{path}.expand", f"{path}.project")
+            }
     return BitWidths(
         {
-            path: replace(it, group=None) if isinstance(layers[path], Convolution) else it
-            for path, it in precisions.items()
+            path: replace(precision, group=None) if isinstance(layers[path], Convolution) else precision
+            for path, precision in precisions.items()
         },
         {path: 4 if asked.weight_bits <= 4 else 8 for path in large_tables(network) if path not in tied},
     )
@@ -62,7 +65,7 @@ def as_asked(network: Network, blocks: list[Block], asked: Precision) -> BitWidt
 
 def weight_bytes(network: Network, widths: BitWidths) -> int:
     """What the integers take in the file, which is all that their widths change much."""
-    sizes = {path: it.weight_bits for path, it in widths.layers.items()} | widths.tables
+    sizes = {path: precision.weight_bits for path, precision in widths.layers.items()} | widths.tables
     return sum(_bytes(network.get_submodule(path), widths.layers.get(path), bits) for path, bits in sizes.items())
 
 
@@ -91,43 +94,24 @@ class Sensitivity:
         progress: Progress,
     ) -> None:
         self._float_model, self._widths = float_model, widths
-        harm = dict.fromkeys([*widths.tables, *widths.layers], 0.0)
-        trial = float_model.copy(sharing=float_model)
-        for batch in batches:
-            wanted, stream = float_model(**batch), None
-            for index, block in enumerate(blocks):
-                progress(f"Measuring the sensitivity of block {index + 1} of {len(blocks)}")
-                for path in [*(widths.tables if index == 0 else ()), *block.layers]:
-                    trial.set_submodule(path, self._rounded(path))
-                    harm[path] += float(task.divergence(run_blocks(blocks[index:], trial, batch, stream), wanted))
-                    trial.set_submodule(path, float_model.get_submodule(path))
-                stream = block(float_model, batch, stream)
-        self._harm = {
-            path: {bits: max(it, 1e-12) * share for bits, share in self._shares(path).items()}
-            for path, it in harm.items()
+        paths = [*widths.tables, *widths.layers]
+        divergences = measure_sensitivity(float_model, blocks, task, batches, paths, self._rounded, progress)
+        self._losses = {
+            path: {bits: max(divergence, 1e-12) * share for bits, share in self._shares(path).items()}
+            for path, divergence in divergences.items()
         }
 
     def fewest_bits(self) -> BitWidths:
-        return self._widths.with_bits({path: min(harms) for path, harms in self._harm.items()})
+        return self._widths.with_bits({path: min(losses) for path, losses in self._losses.items()})
 
     def widths_within(self, budget: float) -> BitWidths:
-        """Starting from the narrowest, widen whichever part gains most for a byte, while `weight_bytes` allows."""
-        bits = {path: min(harms) for path, harms in self._harm.items()}
-        budget -= weight_bytes(self._float_model, self.fewest_bits())
-
-        def cost(path: str, wider: int) -> int:
+        """Those that lose least, with `weight_bytes` of at most the budget."""
+        levels = {}
+        for path, losses in self._losses.items():
             part, precision = self._float_model.get_submodule(path), self._widths.layers.get(path)
-            return max(1, _bytes(part, precision, wider) - _bytes(part, precision, bits[path]))
-
-        while moves := [
-            ((harms[bits[path]] - harm) / cost(path, wider), path, wider)
-            for path, harms in self._harm.items()
-            for wider, harm in harms.items()
-            if wider > bits[path] and cost(path, wider) <= budget
-        ]:
-            _, path, wider = max(moves)
-            budget, bits[path] = budget - cost(path, wider), wider
-        return self._widths.with_bits(bits)
+            levels[path] = Levels([_bytes(part, precision, bits) for bits in losses], list(losses.values()))
+        chosen = allocate(levels, budget)
+        return self._widths.with_bits({path: list(self._losses[path])[index] for path, index in chosen.items()})
 
     def _rounded(self, path: str) -> nn.Module:
         part = self._float_model.get_submodule(path)

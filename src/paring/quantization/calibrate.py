@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
-from paring.ir.capture.program import Batch
 from paring.ir.feed_forward import feed_forward_layers
 from paring.ir.layers import Add, Convolution, Layer, Linear, by_input, times_inputs
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
 from paring.ir.quantized import QuantizedAdd, QuantizedLayer
 from paring.ir.quantizers import ActivationQuantizer, token_gains
-from paring.ir.recording import marking
+from paring.ir.recording import Call, modules_at, recording
 from paring.ir.trace import operator
 from paring.quantization.weights import spanning
 from paring.serve.precision import Precision
@@ -34,7 +33,7 @@ class Seen:
     samples: Tensor
     extremes: Tensor
     count: int  # of all the values of a channel
-    places: int = 0  # the axes that follow the channels
+    positions: int = 0  # the axes that follow the channels
 
 
 @torch.no_grad()
@@ -48,7 +47,7 @@ def calibrate_network(
     layers = network.find(Layer)
     ranged = [path for path, precision in precisions.items() if precision.fixed_range]
     sums = network.find(Add) if any(isinstance(layers[path], Convolution) for path in ranged) else {}
-    inputs, outputs = _mark(network, [*ranged, *sums], batches)
+    inputs, outputs = _observe(network, [*ranged, *sums], batches)
     # The file shares the inputs of these among several layers, so it can't scale each token for one of them.
     routed = tuple(f"{path}." for path, branch in feed_forward_layers(network).items() if branch.experts)
     for path, precision in precisions.items():
@@ -64,28 +63,28 @@ def calibrate_network(
     share_quantizers(network)
 
 
-def _mark(network: Network, paths: list[str], batches: Sequence[Batch]) -> tuple[dict[str, Seen], dict[str, Seen]]:
+def _observe(network: Network, paths: list[str], batches: Sequence[Batch]) -> tuple[dict[str, Seen], dict[str, Seen]]:
     """What goes into each part, and what comes out."""
-    marks: dict[tuple[str, int], list[Seen]] = defaultdict(list)
+    records: dict[tuple[str, int], list[Seen]] = defaultdict(list)
     generator = torch.Generator().manual_seed(0)
 
-    def mark(path: str, *tensors: Tensor) -> None:
-        for side, tensor in enumerate(tensors):
-            places = 0 if isinstance(network.get_submodule(path), Linear) else tensor.ndim - 2
-            values = tensor.movedim(-1 - places, -1).reshape(-1, tensor.shape[-1 - places])
+    def record(path: str, call: Call) -> None:
+        for side, tensor in enumerate((call.input, call.output)):
+            positions = 0 if isinstance(network.get_submodule(path), Linear) else tensor.ndim - 2
+            values = tensor.movedim(-1 - positions, -1).reshape(-1, tensor.shape[-1 - positions])
             # An even spread, not a stride: a stride could meet the same position in every row.
             chosen = torch.randperm(len(values), generator=generator)[: _SAMPLES // len(batches) + 1]
-            marks[path, side].append(
-                Seen(values[chosen], _coarse(torch.stack([values.amin(0), values.amax(0)])), len(values), places)
+            records[path, side].append(
+                Seen(values[chosen], _coarse(torch.stack([values.amin(0), values.amax(0)])), len(values), positions)
             )
 
-    with marking(network, paths, mark):
+    with recording(modules_at(network, paths), record):
         for batch in batches if paths else ():
             network(**batch)
     sides: tuple[dict[str, Seen], dict[str, Seen]] = {}, {}
-    for (path, side), seen in marks.items():
-        samples, extremes = torch.cat([it.samples for it in seen]), torch.cat([it.extremes for it in seen])
-        sides[side][path] = Seen(samples.float(), extremes.float(), sum(it.count for it in seen), seen[0].places)
+    for (path, side), seen in records.items():
+        samples, extremes = torch.cat([part.samples for part in seen]), torch.cat([part.extremes for part in seen])
+        sides[side][path] = Seen(samples.float(), extremes.float(), sum(part.count for part in seen), seen[0].positions)
     return sides
 
 
@@ -221,7 +220,7 @@ def _least_error_quantizer(
 
     best = min((candidate(0.8**cuts) for cuts in range(3 + 3 * (8 - bits))), key=error)
     rounded = best(seen.samples)
-    best.channel_scale = None if channel_scale is None else channel_scale.view(-1, *[1] * seen.places)
+    best.channel_scale = None if channel_scale is None else channel_scale.view(-1, *[1] * seen.positions)
     return best, rounded
 
 

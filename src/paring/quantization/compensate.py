@@ -12,14 +12,14 @@ import torch
 from paring.ir.blocks import Block
 from paring.ir.layers import Layer, times_inputs
 from paring.ir.quantized import QuantizedLayer
-from paring.ir.recording import input_of
+from paring.ir.recording import first_call
 from paring.quantization.calibrate import least_scale, with_channel_scale
 from paring.quantization.weights import compensated, least_error
 from paring.train.devices import mixed_precision
 from paring.train.layerwise import Pair, Sample
-from paring.train.least_squares import Moments, inverse_factor
+from paring.train.least_squares import Damping, Moments, inverse_factor
 
-_PLACES_FOR_EACH_INPUT = 32  # a feature map has far more places than a fit needs
+_POSITIONS_FOR_EACH_INPUT = 32  # a feature map has far more positions than a fit needs
 
 
 @torch.no_grad()
@@ -43,13 +43,15 @@ def _observe(pair: Pair, block: Block, samples: list[Sample], integer: Quantized
     moments, generator, weight = None, torch.Generator().manual_seed(0), float_model.weight.flatten(1)
     with mixed_precision(weight.device):
         for sample in samples:
-            wanted = input_of(float_model, partial(block, pair.float_model, sample.batch, sample.float_stream))
-            given = integer.rounded(input_of(integer, partial(block, pair.network, sample.batch, sample.stream)))
-            views = [float_model.form.patches(it, float_model.weight) for it in (given, wanted - given)]
-            places = views[0].shape[: 1 - float_model.weight.ndim]
+            wanted = first_call(float_model, partial(block, pair.float_model, sample.batch, sample.float_stream)).input
+            given = integer.rounded(
+                first_call(integer, partial(block, pair.network, sample.batch, sample.stream)).input
+            )
+            views = [float_model.form.patches(values, float_model.weight) for values in (given, wanted - given)]
+            positions = views[0].shape[: 1 - float_model.weight.ndim]
             if float_model.weight.ndim > 2:
-                count = max(256, _PLACES_FOR_EACH_INPUT * min(weight.shape[1], 1024) // len(samples))
-                chosen = torch.unravel_index(torch.randperm(places.numel(), generator=generator)[:count], places)
+                count = max(256, _POSITIONS_FOR_EACH_INPUT * min(weight.shape[1], 1024) // len(samples))
+                chosen = torch.unravel_index(torch.randperm(positions.numel(), generator=generator)[:count], positions)
                 views = [view[chosen] for view in views]
             inputs, gaps = (view.reshape(-1, weight.shape[1]) for view in views)
             moments = moments or Moments(inputs, len(weight))
@@ -73,7 +75,8 @@ def _refit(integer: QuantizedLayer, float_model: Layer, moments: Moments | None)
         channel_scale = channel_scale.flatten()
         covariance, cross = covariance / torch.outer(channel_scale, channel_scale), cross / channel_scale[:, None]
         order = covariance.diagonal().argsort(descending=True)
-        cholesky = inverse_factor(covariance[order][:, order], (mean / channel_scale).square().mean(), moments.count)
+        ridge = Damping().ridge(covariance, mean / channel_scale, moments.count)
+        cholesky = inverse_factor(covariance[order][:, order], ridge[order])
         weight = weight + (cholesky.T @ (cholesky @ cross[order]))[order.argsort()].T
         quantizer, integers = compensated(weight, precision, least, cholesky, order)
     integer.weight, integer.zero = integers.reshape(float_model.weight.shape).to(torch.uint8), quantizer.zero

@@ -2,12 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from paring.ir.blocks import Block, Stream, stream_values
-from paring.ir.capture.program import Batch
 from paring.ir.layers import Convolution
-from paring.ir.network import Network
-from paring.ir.stack import Flow
+from paring.ir.network import Batch, Network
+from paring.ir.packing import Flow
 from paring.tasks.task import Task
 from paring.train.devices import mixed_precision
 from paring.train.layerwise import token_energy, without_padding
@@ -48,24 +48,22 @@ class Influence:
 
 
 def measure_influence(float_model: Network, blocks: list[Block], task: Task, batches: list[Batch]) -> list[Influence]:
-    """For the stream out of each block but the last. Gradients go back a block at a time, to bound the memory."""
+    """For the stream out of each block but the last. Each runs again on the way back, to bound the memory."""
     influences: list[Influence] = []
     generator = torch.Generator().manual_seed(0)
-    for batch in batches:
+    for batch in batches if len(blocks) > 1 else ():
         streams: list[Stream] = [None]
-        with torch.no_grad(), mixed_precision(float_model.device):
-            for block in blocks[:-1]:
-                streams.append(block(float_model, batch, streams[-1]))
+        with torch.enable_grad(), mixed_precision(float_model.device):
+            for block in blocks:
+                streams.append(checkpoint(block, float_model, batch, streams[-1], use_reentrant=False))
+                _tensor(streams[-1]).requires_grad_()
+        *inner, outputs = map(_tensor, streams[1:])
+        direction = _direction(task, outputs.detach().float(), batch, generator).to(outputs.dtype)
+        gradients = torch.autograd.grad(outputs, inner, direction, materialize_grads=True)
         influences = influences or [
-            Influence(_is_map(float_model, *both)) for both in zip(blocks, streams[1:], strict=False)
+            Influence(_is_map(float_model, *both)) for both in zip(blocks[:-1], inner, strict=True)
         ]
-        gradient = None
-        for block, stream, influence in reversed(list(zip(blocks[1:], streams[1:], influences, strict=True))):
-            values = _tensor(stream).requires_grad_()
-            with torch.enable_grad(), mixed_precision(float_model.device):
-                output = _tensor(block(float_model, batch, stream))
-            gradient = _direction(task, output.detach().float(), batch, generator) if gradient is None else gradient
-            (gradient,) = torch.autograd.grad(output, values, gradient.to(output.dtype))
+        for influence, stream, gradient in zip(influences, streams[1:], gradients, strict=False):
             real = stream_values(stream).detach()
             influence.add(real, gradient[: len(real)], batch)
     return influences
@@ -76,9 +74,9 @@ def _tensor(stream: Stream) -> Tensor:
     return stream.values if isinstance(stream, Flow) else stream
 
 
-def _is_map(float_model: Network, block: Block, stream: Stream) -> bool:
+def _is_map(float_model: Network, block: Block, stream: Tensor) -> bool:
     last = float_model.get_submodule(list(block.layers)[-1])
-    return _tensor(stream).ndim > 3 or (isinstance(last, Convolution) and _tensor(stream).ndim == last.weight.ndim)
+    return stream.ndim > 3 or (isinstance(last, Convolution) and stream.ndim == last.weight.ndim)
 
 
 @torch.enable_grad()

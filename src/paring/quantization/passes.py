@@ -13,6 +13,7 @@ from paring.quantization.bit_widths import BitWidths, as_asked
 from paring.quantization.quantizer import NetworkQuantizer
 from paring.serve.precision import Precision
 from paring.serve.recipe import Recipe
+from paring.tasks.task import Task
 from paring.train.checkpoint import Checkpoint
 from paring.train.schedule import Deadline
 
@@ -34,7 +35,7 @@ class Quantization:
         """With each weight at its nearest integer. It has the speed and the size of a finished one."""
         if recipe.precision is None:
             return network
-        return NetworkQuantizer(self.run, network, "rounding").rounded(_widths(network, recipe))
+        return NetworkQuantizer(self.run, network, "rounding").rounded(_widths(network, self.run.job.task, recipe))
 
     def preview(self, network: Network, recipe: Recipe) -> Path:
         return self.run.export(self.rounded(network, recipe))
@@ -52,7 +53,9 @@ class Quantization:
         if recipe.precision is None:
             return self.run.candidate(network, recipe)
         quantizer = NetworkQuantizer(self.run, network, recipe.name, checkpoint)
-        result, retrained = quantizer.quantize(_widths(network, recipe), deadline, math.inf if retrains else 0)
+        result, retrained = quantizer.quantize(
+            _widths(network, self.run.job.task, recipe), deadline, math.inf if retrains else 0
+        )
         return self.run.candidate(result, recipe, retrained=retrained)
 
     def snapshots(self, snapshots: list[Candidate], recipe: Recipe, deadline: Deadline) -> list[Candidate]:
@@ -82,7 +85,7 @@ class Quantization:
 
     def _low_bit_tables_will_do(self, network: Network) -> bool:
         """They buy size and no speed, so they may cost next to nothing."""
-        tables = as_asked(network, split_into_blocks(network), Precision(4)).tables
+        tables = as_asked(network, split_into_blocks(network), self.run.job.task, Precision(4)).tables
         if not tables:
             return False
         trial = NetworkQuantizer(self.run, network, "tables").rounded(BitWidths({}, tables))
@@ -90,7 +93,7 @@ class Quantization:
         return divergence(trial) <= CONFIG.table_divergence * divergence(network)
 
 
-def _widths(network: Network, recipe: Recipe) -> BitWidths:
+def _widths(network: Network, task: Task, recipe: Recipe) -> BitWidths:
     assert recipe.precision
-    widths = as_asked(network, split_into_blocks(network), recipe.precision)
+    widths = as_asked(network, split_into_blocks(network), task, recipe.precision)
     return replace(widths, tables={path: min(bits, recipe.table_bits) for path, bits in widths.tables.items()})

@@ -14,7 +14,8 @@ from paring.passes.run import Run
 from paring.quantization.bit_widths import BitWidths
 from paring.quantization.stages import CALIBRATING_PASSES, Stages, rounded
 from paring.train.checkpoint import Checkpoint
-from paring.train.loader import BATCH_TOKENS, is_augmented, new_batches
+from paring.train.devices import batch_tokens
+from paring.train.loader import is_augmented, new_batches
 from paring.train.schedule import Deadline
 
 _MOST_HELD_OUT_BATCHES = 16
@@ -70,7 +71,11 @@ class NetworkQuantizer:
         held_out = list(islice(new_batches(job.validation, job.encoder, network, generator), _MOST_HELD_OUT_BATCHES))
         held_out.sort(key=lambda batch: -next(iter(batch.values())).numel())  # the fullest sets the pace
         endless = chain.from_iterable(new_batches(job.train, job.encoder, network, generator) for _ in count())
-        distinct = np.inf if is_augmented(job.encoder) else len(list(job.encoder(job.train).by_length(BATCH_TOKENS)))
+        distinct = (
+            np.inf
+            if is_augmented(job.encoder)
+            else len(list(job.encoder(job.train).by_length(batch_tokens(run.device))))
+        )
         stages = Stages(
             network,
             split_into_blocks(network),

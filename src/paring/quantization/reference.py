@@ -5,9 +5,8 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from paring.ir.capture.program import Batch
 from paring.ir.layers import Window
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
 from paring.ir.quantized import QuantizedLayer
 from paring.ir.quantizers import group_steps, token_gains
 
@@ -18,7 +17,7 @@ def run_in_integers(network: Network, batch: Batch) -> Tensor:
     with ExitStack() as hooks:
         for layer in network.find(QuantizedLayer).values():
             if layer.precision.activation_bits:
-                hooks.enter_context(layer.register_forward_hook(lambda it, inputs, _: integer_layer(it, *inputs)))
+                hooks.enter_context(layer.register_forward_hook(lambda layer, inputs, _: integer_layer(layer, *inputs)))
         return network(**batch)
 
 

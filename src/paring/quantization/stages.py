@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from paring.ir.blocks import Block, run_blocks, stream_values
-from paring.ir.capture.program import Batch
 from paring.ir.layers import EmbeddingTable
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
 from paring.ir.quantized import QuantizedLayer, TiedEmbedding
 from paring.quantization.bit_widths import BitWidths
 from paring.quantization.block_training import BlockTraining
@@ -134,9 +133,12 @@ class Stages:
         """From the float model's outputs, on the held-out batches."""
         with mixed_precision(self.float_model.device):
             pairs = (
-                (run_blocks(self.blocks, it, batch) for it in (network, self.float_model)) for batch in self.held_out
+                (run_blocks(self.blocks, model, batch) for model in (network, self.float_model))
+                for batch in self.held_out
             )
-            return float(np.mean([float(self.task.divergence(*(it.float() for it in pair))) for pair in pairs]))
+            return float(
+                np.mean([float(self.task.divergence(*(outputs.float() for outputs in pair))) for pair in pairs])
+            )
 
     def _retrain_blocks(
         self, network: Network, deadline: Deadline, affordable_steps: float, most_steps: float, threshold: float
@@ -158,7 +160,9 @@ class Stages:
         for index, (block, influence) in enumerate(zip(self.blocks, influences, strict=True)):
             if index < done:
                 fixed.update(
-                    it for path in (*block.layers, *block.sums) for it in network.get_submodule(path).parameters()
+                    parameter
+                    for path in (*block.layers, *block.sums)
+                    for parameter in network.get_submodule(path).parameters()
                 )
                 self._advance(pair, block, samples + held_out)
                 continue

@@ -83,16 +83,14 @@ def compensated(
     log_scales, integers = [], []
     for rows in torch.arange(len(weight), device=weight.device).split(_OUTPUTS_AT_ONCE):
         quantizer = WeightQuantizer(precision, tried[:, rows].flatten(0, 1), tight.zero[rows].repeat(len(tried), 1))
-        found, errors = _one_input_at_a_time(weight[rows].repeat(len(tried), 1), quantizer, cholesky, order)
+        found, errors = gptq(weight[rows].repeat(len(tried), 1), quantizer, cholesky, order)
         best = errors.view(len(tried), -1).argmin(0) * len(rows) + rows - rows[0]
         log_scales.append(quantizer.log_scale[best])
         integers.append(found[:, best][order.argsort()].T)
     return WeightQuantizer(precision, torch.cat(log_scales), tight.zero), torch.cat(integers)
 
 
-def _one_input_at_a_time(
-    weight: Tensor, quantizer: WeightQuantizer, cholesky: Tensor, order: Tensor
-) -> tuple[Tensor, Tensor]:
+def gptq(weight: Tensor, quantizer: WeightQuantizer, cholesky: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     """GPTQ: each error is spread over the later inputs. Gives integers (inputs in order, outputs), and errors."""
     groups = (order // (quantizer.precision.group or len(order))).tolist()
     scales, zeros = quantizer.scale.T.contiguous().unbind(), quantizer.zero.T.contiguous().unbind()

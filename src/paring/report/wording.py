@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from paring.serve.timing import CACHED_TOKENS
+from paring.serve.prompts import CACHED_TOKENS
 
 if TYPE_CHECKING:
     from paring.report.measurements import DryRun, Measured, Quality, Report
@@ -68,7 +68,9 @@ def comparison(model: Measured, original: Measured | None) -> list[list[str]]:
     if quality := model.quality:
         change = f"{quality.drop:+.2f}%" if quality.unit == "percent" else f"{0.0 - quality.drop:+.2f}"
         add(quality.metric.capitalize(), quality.original, quality.compressed, 2, change)
-        others = {name: it for name, it in quality.closeness.items() if not name.lower().startswith(quality.metric)}
+        others = {
+            name: value for name, value in quality.closeness.items() if not name.lower().startswith(quality.metric)
+        }
         lines += [[name, "", f"{value:.4g}", ""] for name, value in others.items() if original]
     base = original or model
     for old, new in zip(base.speeds, model.speeds, strict=True):

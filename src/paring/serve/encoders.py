@@ -13,14 +13,13 @@ from tokenizers import Tokenizer
 
 from paring.data.rows import Rows
 from paring.resources import core_limit
-from paring.serve.encoding import SERVING_TOKENS, ArrayEncoder, ArrayInput, TextEncoder, TextInputs
+from paring.serve.encoding import SERVING_TOKENS, ArrayEncoder, ArrayInput, Encoder, TextEncoder, TextInputs
 from paring.serve.images import ImageEncoder, ImageInputs
 from paring.serve.prompts import PromptEncoder, PromptInputs
 from paring.serve.sequences import SequenceEncoder
 from paring.serve.session import Feed
 from paring.serve.tables import TableEncoder, TableInputs
 
-Encoder = TextEncoder | PromptEncoder | ImageEncoder | TableEncoder | ArrayEncoder
 Inputs = TextInputs | PromptInputs | ImageInputs | TableInputs | dict[str, ArrayInput]
 Runner = Callable[[Feed], NDArray[Any]]
 
@@ -58,7 +57,7 @@ def run_within(model: Runner, encoder: Encoder, rows: Rows, seconds: float) -> N
     chunks = []
     for chunk in run_chunks(model, encoder, rows, size):
         chunks.append(chunk)
-        if time.monotonic() > end or sum(it.nbytes for it in chunks) > _MOST_OUTPUT_BYTES:
+        if time.monotonic() > end or sum(done.nbytes for done in chunks) > _MOST_OUTPUT_BYTES:
             break
     return np.concatenate(chunks)
 

@@ -1,13 +1,15 @@
 """Texts and arrays to the batches that a model takes, grouped by length."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer
 
-from paring.data.rows import UNNAMED, Rows
+from paring.data.rows import UNNAMED, Rows, text_rows
 from paring.errors import InputError
 from paring.serve.session import Feed
 from paring.serve.words import word_numbers
@@ -74,6 +76,45 @@ class ArrayInput:
     shape: list[int]
     highest: int | None
 
+    def made_up(self, generator: np.random.Generator) -> NDArray[Any]:
+        shape = (3, *self.shape)
+        if self.highest is None:
+            return generator.standard_normal(shape, np.float32)
+        values = generator.integers(self.highest + 1, size=shape)
+        if self.highest == 1 and values.ndim == 2:  # it may be a mask, of either sense: no row is all one value
+            values[:, 0], values[:, -1] = 1, 0
+        return values.astype(self.dtype)
+
+
+class Encoder(ABC):
+    """Turns rows into what a model takes. `inputs` describes that, and is stored with the model."""
+
+    inputs: Any
+
+    @abstractmethod
+    def __call__(self, rows: Rows) -> Encoded: ...
+
+    @abstractmethod
+    def made_up(self) -> Feed:
+        """Three rows to capture a model with, where the user's are too long or not at hand."""
+
+    def example(self, rows: Rows) -> Feed:
+        """Three rows to capture a model with."""
+        return self(rows.take(np.arange(3) % len(rows))).feed([0, 1, 2])
+
+    def checks(self, rows: Rows) -> list[Feed]:
+        """Batches of other shapes, on which the captured model must give the same answers."""
+        encoded = self(rows.take(np.arange(5) % len(rows)))
+        return [encoded.feed([3]), encoded.feed(range(5))]
+
+    def timed_step(self, batch_size: int) -> Feed | None:
+        """What a model is timed on, if that isn't the rows themselves."""
+        return None
+
+    def counts(self, rows: Rows) -> NDArray[np.intp] | None:
+        """For each token of the vocabulary, how many distinct rows hold it; None if they aren't text."""
+        return None
+
 
 def image_length(size: Sequence[int]) -> int:
     """What an image counts as, in tokens, so that it makes a batch of a usual size."""
@@ -86,7 +127,9 @@ def copy_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
     return copy
 
 
-class TextEncoder:
+class TextEncoder(Encoder):
+    inputs: TextInputs
+
     def __init__(self, tokenizer: Tokenizer, inputs: TextInputs) -> None:
         self.tokenizer = tokenizer
         self.inputs = inputs
@@ -139,8 +182,14 @@ class TextEncoder:
 
         return Encoded(lengths, feed, self.inputs.may_pad)
 
+    def made_up(self) -> Feed:
+        texts = ["a b c d e f", "a", "b c d"]
+        return self(text_rows(*[texts] * (1 + self.inputs.pairs))).feed([0, 1, 2])
+
+    def example(self, rows: Rows) -> Feed:
+        return self.made_up()
+
     def counts(self, rows: Rows) -> NDArray[np.intp]:
-        """For each token of the vocabulary, how many distinct rows hold it."""
         encoded, distinct = self(rows), set()
         for feed in map(encoded.feed, encoded.by_length(SERVING_TOKENS)):
             for ids, mask in zip(feed["input_ids"], feed["attention_mask"], strict=True):
@@ -156,9 +205,15 @@ def _places(encodings: list[Encoding], texts: list[str], real: NDArray[np.bool_]
     return {TEXTS: objects(texts), SPANS: spans, WORDS: words}
 
 
-class ArrayEncoder:
+class ArrayEncoder(Encoder):
+    inputs: dict[str, ArrayInput]
+
     def __init__(self, inputs: dict[str, ArrayInput]) -> None:
         self.inputs = inputs
+
+    def made_up(self) -> Feed:
+        generator = np.random.default_rng(0)
+        return {name: spec.made_up(generator) for name, spec in self.inputs.items()}
 
     @staticmethod
     def names_for(inputs: list[str]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from paring.data.rows import IMAGE_KEY, Rows
 from paring.errors import InputError
-from paring.serve.encoding import ArrayEncoder, ArrayInput, Encoded, image_length
+from paring.serve.encoding import ArrayEncoder, ArrayInput, Encoded, Encoder, image_length
 from paring.serve.session import Feed
 
 PIXELS = "pixel_values"
@@ -48,10 +48,15 @@ class ImageInputs:
         return np.ascontiguousarray(pixels[:, ::-1]) if self.reversed_channels else pixels
 
 
-class ImageEncoder:
+class ImageEncoder(Encoder):
+    inputs: ImageInputs
+
     def __init__(self, inputs: ImageInputs) -> None:
         self.inputs = inputs
         self.arrays = ArrayEncoder({PIXELS: ArrayInput("float32", [3, *inputs.size], None)})
+
+    def made_up(self) -> Feed:
+        return self.arrays.made_up()
 
     def __call__(self, rows: Rows) -> Encoded:
         """Arrays of floats are taken to be preprocessed already."""
@@ -63,6 +68,8 @@ class ImageEncoder:
         images = rows.inputs[IMAGE_KEY]
 
         def feed(chosen: Any) -> Feed:
-            return {PIXELS: self.inputs.scaled(np.stack([self.inputs.cropped(it.open()) for it in images[chosen]]))}
+            return {
+                PIXELS: self.inputs.scaled(np.stack([self.inputs.cropped(image.open()) for image in images[chosen]]))
+            }
 
         return Encoded(np.full(len(rows), image_length(self.inputs.size)), feed)

@@ -3,11 +3,11 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import TypeAdapter
 
-from paring.errors import InputError, first_line
+from paring.errors import InputError, check_format, read_as
 from paring.serve.cascade import Exit, FirstStageSizes
 from paring.serve.encoders import Inputs
 from paring.serve.precision import Precision
@@ -21,19 +21,6 @@ MANIFEST_FILE = "paring.json"
 MODEL_FILE = "model.onnx"
 # Not `model.safetensors`: transformers would open that, and silently fill the gaps with random weights.
 WEIGHTS_FILE = "paring.safetensors"
-
-Kind = Literal[
-    "classifier",
-    "embedder",
-    "image-classifier",
-    "tagger",
-    "answerer",
-    "language-model",
-    "encoder-decoder",
-    "attention-student",
-    "table",
-    "module",
-]
 
 
 @dataclass(frozen=True)
@@ -75,7 +62,7 @@ class Origin:
     """
 
     name: str
-    kind: Kind
+    kind: str  # one of `tasks.HEADS`, or "attention-student", "table" or "module"
     revision: str | None = None
     pooling: Pooling | None = None
     design: Design | None = None
@@ -129,15 +116,12 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
     if not path.is_file():
         raise InputError(f"{folder} is not an output folder of Paring's: it has no {MANIFEST_FILE}.")
-    try:
+    with read_as(f"{path} is damaged", "Copy or make the folder again"):
         stored = json.loads(path.read_bytes())
-        if (version := stored["format_version"]) <= FORMAT_VERSION:
-            if version == 1:
-                stored["report"] = json.loads(json.dumps(stored["report"]), object_hook=_with_mean_time)
-            return TypeAdapter(Manifest).validate_python(stored)
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged: {first_line(error)}. Copy or make the folder again.") from error
-    raise InputError(f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Paring.")
+        check_format(folder, stored["format_version"], FORMAT_VERSION)
+        if stored["format_version"] == 1:
+            stored["report"] = json.loads(json.dumps(stored["report"]), object_hook=_with_mean_time)
+        return TypeAdapter(Manifest).validate_python(stored)
 
 
 def _with_mean_time(stored: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
-"""The bit widths of one layer, and the kernel that they lead to."""
+"""The bit widths of one layer."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -40,17 +39,3 @@ class Precision:
     def stored_bits(self) -> int:
         """What a weight takes in the file."""
         return self.weight_bits if self.weight_bits <= 6 else 8
-
-    @property
-    def kernel(self) -> Literal["int8", "4-bit groups", "8-bit groups", "float"]:
-        """The runtime's 2-bit kernel, and its 8-bit one on float activations, can be far slower than float."""
-        if self.fixed_range:
-            return "int8"
-        if self.group and self.weight_bits <= 4:
-            return "4-bit groups"
-        return "8-bit groups" if self.activation_bits == 8 else "float"
-
-    @property
-    def kernel_bits(self) -> int:
-        """Of a weight in an integer kernel."""
-        return 4 if self.kernel == "4-bit groups" else 8

@@ -193,7 +193,9 @@ class Predictor:
         if not (self.task.outputs and self.task.outputs.shapes[1:]):
             return self.task
         outputs = self.session.all_outputs(self.encoder(rows.take(slice(1))).feed([0]))
-        return replace(self.task, outputs=replace(self.task.outputs, shapes=tuple(it.shape[1:] for it in outputs)))
+        return replace(
+            self.task, outputs=replace(self.task.outputs, shapes=tuple(output.shape[1:] for output in outputs))
+        )
 
     def _read(
         self, inputs: Any, text_column: Columns, options: FileOptions, keep: Sequence[str] = ()

@@ -11,12 +11,13 @@ from tokenizers import Tokenizer
 from paring.data.rows import TEXT_KEYS, Rows, text_rows
 from paring.data.split import FEWEST_TEST_ROWS
 from paring.errors import InputError
-from paring.serve.encoding import Encoded, TextEncoder, TextInputs, copy_tokenizer
+from paring.serve.encoding import Encoded, Encoder, TextEncoder, TextInputs, copy_tokenizer
 from paring.serve.logit_rules import LogitRules
 from paring.serve.session import PAST, Feed
 
+CACHED_TOKENS = 128  # behind the token that a language model is timed on
 _PIECE_CHARACTERS = 2000
-_MOST_CHARACTERS = 3_000_000  # of the passages: more than an hour's retraining reads
+MOST_CHARACTERS = 3_000_000  # of the passages: more than an hour's retraining reads
 _EXCERPT_CHARACTERS = 20_000  # of a longer text, excerpts this long are drawn
 _SHORTEST_PASSAGE = 4
 ANSWER_SIDE, TEXT_SIDE = ".decoder.", ".encoder."  # in the names of an encoder-decoder model's caches
@@ -46,7 +47,9 @@ class PromptInputs:
     split_special_tokens: bool = False
 
 
-class PromptEncoder:
+class PromptEncoder(Encoder):
+    inputs: PromptInputs
+
     def __init__(self, tokenizer: Tokenizer, inputs: PromptInputs) -> None:
         self.inputs = inputs
         self.tokenizer = tokenizer
@@ -65,6 +68,21 @@ class PromptEncoder:
             return encoded.feed(chosen) | self.cache(len(chosen), 0)
 
         return Encoded(encoded.lengths, feed)
+
+    def made_up(self) -> Feed:
+        feed = self.made_up_step(3, 5, 7)
+        feed["attention_mask"][1, :2] = 0
+        return {name: array for name, array in feed.items() if name not in text_caches(feed)}
+
+    def example(self, rows: Rows) -> Feed:
+        return self.made_up()
+
+    def checks(self, rows: Rows) -> list[Feed]:
+        return [super().checks(rows)[0], self.made_up_step(1, 1, 9), self.made_up_step(2, 4, 0)]
+
+    def timed_step(self, batch_size: int) -> Feed:
+        """One token for each row."""
+        return self.made_up_step(batch_size, 1, min(CACHED_TOKENS, self.inputs.context - 1))
 
     def counts(self, rows: Rows) -> NDArray[np.intp]:
         return self._text.counts(rows)
@@ -96,7 +114,7 @@ class PromptEncoder:
 def _excerpts(pieces: NDArray[np.object_]) -> NDArray[np.object_]:
     """All of the pieces; or if they are too many, runs of them from all over the text."""
     excerpt_of = np.cumsum([0, *map(len, pieces[:-1])]) // _EXCERPT_CHARACTERS
-    drawn = np.random.default_rng(0).permutation(excerpt_of[-1] + 1)[: _MOST_CHARACTERS // _EXCERPT_CHARACTERS]
+    drawn = np.random.default_rng(0).permutation(excerpt_of[-1] + 1)[: MOST_CHARACTERS // _EXCERPT_CHARACTERS]
     return pieces[np.isin(excerpt_of, drawn)]
 
 

@@ -14,7 +14,8 @@ from paring.data.preview import preview
 from paring.data.rows import Rows
 from paring.data.tables import Table, unnamed
 from paring.serve.columns import Column
-from paring.serve.encoding import ArrayEncoder, ArrayInput, Encoded
+from paring.serve.encoding import ArrayEncoder, ArrayInput, Encoded, Encoder
+from paring.serve.session import Feed
 
 FEATURES = "features"
 Features = NDArray[np.float32]
@@ -60,10 +61,15 @@ class TableInputs:
         return (features for features, _, _ in self.encode(table, wanted))
 
 
-class TableEncoder:
+class TableEncoder(Encoder):
+    inputs: TableInputs
+
     def __init__(self, inputs: TableInputs) -> None:
         self.inputs = inputs
         self.arrays = ArrayEncoder({FEATURES: ArrayInput("float32", [inputs.width], None)})
+
+    def made_up(self) -> Feed:
+        return self.arrays.made_up()
 
     def __call__(self, rows: Rows) -> Encoded:
         return self.arrays(rows)

@@ -3,18 +3,16 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 
 from paring.data.rows import Rows
-from paring.serve.encoders import Encoder, Runner
-from paring.serve.prompts import PromptEncoder
+from paring.serve.encoding import Encoder
 from paring.serve.session import Feed
 
+MOST_SECONDS = 60.0  # of any one timing
 THROUGHPUT_BATCH = 32
-CACHED_TOKENS = 128  # behind the token that a language model is timed on
 _SETTLING_SHARE = 0.002
 _LONG_RUN_MS, _VERY_LONG_RUN_MS = 100, 2000
 _TURNS = 8
@@ -38,8 +36,8 @@ def serving_feeds(encoder: Encoder, rows: Rows, batch_size: int, most_rows: int 
 
     Short and long batches alternate, so that the first few are a fair sample of all.
     """
-    if isinstance(encoder, PromptEncoder):
-        return [encoder.made_up_step(batch_size, 1, min(CACHED_TOKENS, encoder.inputs.context - 1))]
+    if step := encoder.timed_step(batch_size):
+        return [step]
     batches = max(2, (most_rows or (32 if rows.is_images else 512)) // batch_size)
     order = np.resize(np.random.default_rng(0).permutation(len(rows)), batches * batch_size)
     encoded, numbers = encoder(rows.take(order)), np.arange(len(order)).reshape(batches, -1)
@@ -53,16 +51,6 @@ def reported_sizes(batch_size: int) -> list[int]:
     return list(dict.fromkeys([batch_size, THROUGHPUT_BATCH]))
 
 
-def with_own_cache(model: Runner, encoder: Encoder | None) -> Runner:
-    """A language model that takes another's feeds, though its cache has other shapes."""
-    if not isinstance(encoder, PromptEncoder) or encoder.inputs.start_id is not None:
-        return model
-    blank = cache(encoder.cache)
-    return lambda feed: model(
-        feed | blank(len(feed["input_ids"]), feed["attention_mask"].shape[1] - feed["input_ids"].shape[1])
-    )
-
-
 def time_in_turns(
     models: Mapping[_Key, Callable[[Feed], Any]], feeds: Sequence[Feed], seconds: float, turn: int | None = None
 ) -> dict[_Key, Speed]:
@@ -72,6 +60,7 @@ def time_in_turns(
     A turn opens with runs that aren't timed: the turn before has emptied the processor's caches, and its
     threads may still be spinning. That doesn't matter to long runs, so a turn of those is a single one.
     """
+    seconds = min(seconds, MOST_SECONDS)
     end = time.monotonic() + seconds
     batch_size = len(next(iter(feeds[0].values())))
     least_ms = 0.0 if turn else 1000 * seconds / len(models) / _TURNS

@@ -23,16 +23,16 @@ class Windows:
     def answer(self, rows: Rows, task: Task, run: Callable[[Rows], Array]) -> Array:
         """Of pairs, the second text is the one in windows."""
         *questions, texts = rows.inputs.values()
-        asked = [self._tokenizer.encode_batch_fast(list(it), add_special_tokens=False) for it in questions]
+        asked = [self._tokenizer.encode_batch_fast(list(column), add_special_tokens=False) for column in questions]
         found = []
         for row, encoding in enumerate(self._tokenizer.encode_batch(list(texts), add_special_tokens=False)):
-            room = max(self._room // 2, self._room - sum(len(it[row]) for it in asked))
+            room = max(self._room // 2, self._room - sum(len(encodings[row]) for encodings in asked))
             found += [(row, *span) for span in _spans(encoding, texts[row], room)]
         owners = [row for row, _, _ in found]
-        digests = run(text_rows(*(it[owners] for it in questions), (texts[row][a:b] for row, a, b in found)))
+        digests = run(text_rows(*(column[owners] for column in questions), (texts[row][a:b] for row, a, b in found)))
         return objects(
             task.stitch(texts[row], [(start, digest) for (_, start, _), digest in group])
-            for row, group in groupby(zip(found, digests, strict=True), lambda it: it[0][0])
+            for row, group in groupby(zip(found, digests, strict=True), lambda window: window[0][0])
         )
 
 

@@ -14,12 +14,11 @@ from torch import Tensor, nn
 from paring.errors import InputError, first_line
 from paring.ir.capture.calling import tensors_in
 from paring.ir.trace import same_values
-from paring.serve.manifest import Kind
 from paring.sources.hub import ADAPTER_FILE, Location, file_in, model_folder, read_json
 
 _WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."  # of the names in that file
-_KINDS: dict[str | None, Kind] = {
+_KINDS: dict[str | None, str] = {
     "SEQ_CLS": "classifier",
     "TOKEN_CLS": "tagger",
     "QUESTION_ANS": "answerer",
@@ -42,7 +41,7 @@ class Adapter:
             raise InputError(f"The adapter's weights must be in {_WEIGHTS_FILE}: {first_line(error)}.") from error
 
     @property
-    def kind(self) -> Kind | None:
+    def kind(self) -> str | None:
         return _KINDS.get(self._settings.get("task_type"))
 
     @property

@@ -4,10 +4,9 @@ import copy
 
 from torch import Tensor
 
-from paring.ir.capture.program import Batch
 from paring.ir.cascade import Cascade, Gate, Stage
 from paring.ir.first_stage import FirstStage
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
 from paring.serve.cascade import FirstStageSizes
 from paring.serve.manifest import Edits, StoredCascade
 from paring.sources.edits import put_together, take_apart

@@ -99,3 +99,6 @@ def _shapes(stored: list[Tensor], side: str) -> dict[str, tuple[int, int]]:
         f"{PAST}{index // 2}{side}{('key', 'value')[index % 2]}": (part.shape[1], part.shape[3])
         for index, part in enumerate(stored)
     }
+
+
+GENERATORS = {"language-model": Decoder, "encoder-decoder": EncoderDecoder}  # by the kinds of model that they wrap

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from paring.ir.capture.program import Batch
+from paring.ir.capture.feed_forward import lift_feed_forwards
 from paring.ir.experts import Experts, Neurons
-from paring.ir.feed_forward import feed_forward_layers, lift_feed_forwards
+from paring.ir.feed_forward import feed_forward_layers
 from paring.ir.layers import Add, EmbeddingTable, Layer, Linear
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
 from paring.ir.quantized import QuantizedAdd, QuantizedEmbedding, QuantizedLayer, TiedEmbedding
 from paring.ir.quantizers import ActivationQuantizer, from_nibbles, to_nibbles
 from paring.ir.sparse_weights import is_sparse, with_zeros, without_zeros
@@ -41,8 +41,8 @@ def take_apart(network: Network) -> tuple[Edits, dict[str, Tensor]]:
         table_bits={path: table.bits for path, table in tables.items()},
         precisions={path: layer.precision for path, layer in layers.items()},
         tied={path: paths[table.layer] for path, table in network.find(TiedEmbedding).items()},
-        channels={it.name: it.units * it.size for it in network.channel_groups()},
-        experts={it.name: it.experts.routing for it in feed_forward_layers(network).values() if it.experts},
+        channels={group.name: group.units * group.size for group in network.channel_groups()},
+        experts={layer.name: layer.experts.routing for layer in feed_forward_layers(network).values() if layer.experts},
     )
     return edits, {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
 
@@ -100,7 +100,7 @@ def put_together(network: Network, edits: Edits, tensors: dict[str, Tensor], exa
 
 
 def _split(network: Network, routings: dict[str, Routing], example: Batch) -> None:
-    lift_feed_forwards(network, example, any(it.router == "chain" for it in routings.values()), routings)
+    lift_feed_forwards(network, example, any(routing.router == "chain" for routing in routings.values()), routings)
     for sublayer in feed_forward_layers(network).values():
         assert isinstance(sublayer.mixer, Neurons)
         sublayer.experts = Experts(

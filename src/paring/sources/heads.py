@@ -1,19 +1,16 @@
 """What kind of model a configuration describes, and what its outputs mean."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 
 from paring.errors import InputError
-from paring.serve.manifest import Kind
+from paring.sources.hub import PROCESSOR_FILE, file_in
 from paring.sources.sentence_files import is_cross_encoder, modules_in
+from paring.tasks import HEADS
 
-_HEADS: dict[str, Kind] = {
-    "SequenceClassification": "classifier",
-    "TokenClassification": "tagger",
-    "QuestionAnswering": "answerer",
-}
 _TASKS = {"regression": "scoring", "multi_label_classification": "multi-label"}
 
 
@@ -21,17 +18,16 @@ def embeds(folder: Path | None, task: str | None) -> bool:
     return task == "embedding" or (task is None and bool(modules_in(folder)) and not is_cross_encoder(folder))
 
 
-def kind_of(name: str, architecture: str, is_embedder: bool) -> Kind:
-    if "ForImageClassification" in architecture:
-        return "image-classifier"
-    if is_embedder:
+def kind_of(name: str, architecture: str, folder: Path | None, task: str | None) -> str:
+    """`task` is the one that was asked for."""
+    has_images = bool(file_in(folder, PROCESSOR_FILE))
+    if embeds(folder, task) and not has_images and "ForImageClassification" not in architecture:
         return "embedder"
-    if (head := architecture.rpartition("For")[2]) in _HEADS:
-        return _HEADS[head]
-    if architecture.endswith(("ForCausalLM", "LMHeadModel")):
-        return "language-model"
-    if architecture in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.values():
-        return "encoder-decoder"
+    for kind, (head, _) in HEADS.items():
+        # Models of speech and images are named as those from text to text are.
+        is_listed = kind != "encoder-decoder" or architecture in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.values()
+        if is_listed and re.search(head.architectures, architecture) and (has_images or not head.needs_image_processor):
+            return kind
     raise InputError(
         f"{name} is a {architecture}. Paring takes classifiers of texts, tokens or images, scorers, embedders, "
         "extractive question answerers, and causal or encoder-decoder language models; for the mean of its "

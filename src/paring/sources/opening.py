@@ -24,9 +24,10 @@ from paring.sources.adapters import has_adapter, merged
 from paring.sources.heads import name_classes
 from paring.sources.hub import Location, read_json
 from paring.sources.pretrained import from_hub, from_pretrained_module, preprocessors, sharing_weights
-from paring.sources.reopen import LOADERS, load_model, read_config
+from paring.sources.reopen import load_model, read_config
 from paring.sources.source import Source
 from paring.sources.table import read_shape
+from paring.tasks import HEADS
 
 _FACTORY = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 
@@ -62,7 +63,7 @@ def open_student(model: Model, teacher: Source, classes: tuple[str, ...]) -> Sou
     """A pretrained model without the teacher's kind of head gets a new one."""
     named = not isinstance(model, nn.Module) and not (Path(model) / MANIFEST_FILE).is_file()
     kind = teacher.origin.kind
-    if named and not _is_factory(model) and kind in LOADERS and kind != "embedder":
+    if named and not _is_factory(model) and kind in HEADS and kind != "embedder":
         student = from_hub(Location(os.fspath(model)), None, kind, classes)  # type: ignore[arg-type]
     else:
         student = open_source(model, "embedding" if kind == "embedder" else None)
@@ -107,7 +108,7 @@ def _check_tokenizer_stays_in(folder: Path) -> None:
     """transformers reads whatever files its settings name."""
     for key, value in read_json(folder, "tokenizer_config.json").items():
         for name in (value if isinstance(value, list) else [value]) if key.endswith(("_file", "_files")) else ():
-            if any(it.is_file() and not is_inside(it, folder) for it in (Path(str(name)), folder / str(name))):
+            if any(path.is_file() and not is_inside(path, folder) for path in (Path(str(name)), folder / str(name))):
                 raise InputError(f"The tokenizer of {folder} names a file outside its folder. Remove its {key!r}.")
 
 

@@ -19,7 +19,10 @@ def read_preprocessor(processor: Any) -> ImageInputs:
     wanted = [np.asarray(processor(probe, return_tensors="np")[PIXELS][0]) for probe in probes]
     if wanted[0].shape == wanted[1].shape and len(wanted[0]) == 3:
         for inputs in _readings(processor, wanted[0].shape[1:]):
-            if all(np.allclose(inputs.pixels(probe), it, atol=1e-4) for probe, it in zip(probes, wanted, strict=True)):
+            if all(
+                np.allclose(inputs.pixels(probe), pixels, atol=1e-4)
+                for probe, pixels in zip(probes, wanted, strict=True)
+            ):
                 return inputs
     raise InputError(
         f"{type(processor).__name__} does more than resize, crop to one size and normalise. "

@@ -12,9 +12,9 @@ import transformers
 from torch import nn
 
 from paring.errors import InputError, first_line
-from paring.serve.manifest import Kind, Origin
+from paring.serve.manifest import Origin
 from paring.sources.adapters import Adapter
-from paring.sources.decoder import Decoder, EncoderDecoder
+from paring.sources.decoder import GENERATORS
 from paring.sources.heads import embeds, kind_of, number_classes_from_zero, task_of
 from paring.sources.hub import (
     ADAPTER_FILE,
@@ -26,7 +26,7 @@ from paring.sources.hub import (
     file_in,
     model_folder,
 )
-from paring.sources.reopen import LOADERS, read_config
+from paring.sources.reopen import read_config
 from paring.sources.sentence_files import (
     check_embeds,
     cross_encoder_activation,
@@ -38,12 +38,12 @@ from paring.sources.sentence_files import (
 )
 from paring.sources.source import Source
 from paring.sources.tokenizing import lower_cased
-from paring.tasks import Sequences
+from paring.tasks import HEADS
 
 _NO_CODE = {"trust_remote_code": False}
 
 
-def from_hub(location: Location, task: str | None, head: Kind | None = None, classes: tuple[str, ...] = ()) -> Source:
+def from_hub(location: Location, task: str | None, head: str | None = None, classes: tuple[str, ...] = ()) -> Source:
     """With a `head`, the model gets a new one of that kind for the `classes`, unless it has one."""
     name, folder = location.name, model_folder(location)
     if is_embedder := not head and embeds(folder, task):
@@ -54,7 +54,7 @@ def from_hub(location: Location, task: str | None, head: Kind | None = None, cla
         config = _config(name, own if file_in(own, "config.json") else base)
         architecture = (config.architectures or ["model without a head"])[0]
         kind = (
-            head or (adapter.kind if adapter and not is_embedder else None) or kind_of(name, architecture, is_embedder)
+            head or (adapter.kind if adapter and not is_embedder else None) or kind_of(name, architecture, folder, task)
         )
         if classes and not architecture.endswith("Classification"):
             config.num_labels = len(classes)
@@ -87,7 +87,7 @@ def from_pretrained_module(model: Any, task: str | None) -> Source:
     tokenizer, processor = preprocessors(folder)
     if getattr(transformers, class_name, None) is not type(model):
         return _describe_own_class(model, tokenizer, processor)
-    kind = kind_of(class_name, class_name, embeds(folder, task))
+    kind = kind_of(class_name, class_name, folder, task)
     return _describe(
         model.base_model if kind == "embedder" else model, name or class_name, kind, folder, tokenizer, processor
     )
@@ -133,11 +133,11 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def _load(
-    name: str, folder: Path, config: Any, kind: Kind, architecture: str, new_head: bool
+    name: str, folder: Path, config: Any, kind: str, architecture: str, new_head: bool
 ) -> tuple[Any, Collection[str]]:
     """The model, and the names of the weights that its files lack."""
     with _loading(name):
-        model, loading = getattr(transformers, LOADERS[kind]).from_pretrained(
+        model, loading = getattr(transformers, HEADS[kind][0].auto_class).from_pretrained(
             folder,
             config=config,
             dtype=torch.float32,
@@ -158,18 +158,18 @@ def _load(
     return model, {*loading["missing_keys"], *(mismatch[0] for mismatch in loading["mismatched_keys"])}
 
 
-def _describe(model: Any, name: str, kind: Kind, folder: Path | None, tokenizer: Any, processor: Any) -> Source:
+def _describe(model: Any, name: str, kind: str, folder: Path | None, tokenizer: Any, processor: Any) -> Source:
     config = model.config
     # A folder's path would tell those who get the output about this machine.
     origin = Origin(Path(name).resolve().name if Path(name).is_dir() else name, kind, commit_of(folder))
     classes = number_classes_from_zero(config) if kind.endswith(("classifier", "tagger")) else ()
-    source = Source(model, origin, None, classes, tokenizer, config, processor, reference=sharing_weights(model))
-    if kind == "language-model":
-        return replace(source, module=Decoder(model), task="generation")
-    if kind == "encoder-decoder":
-        return replace(source, module=EncoderDecoder(model), task=Sequences.name)
-    if kind in ("answerer", "tagger"):
-        return replace(source, task="answers" if kind == "answerer" else "tokens")
+    source = Source(
+        model, origin, HEADS[kind][1].name, classes, tokenizer, config, processor, reference=sharing_weights(model)
+    )
+    if kind in GENERATORS:
+        return replace(source, module=GENERATORS[kind](model))
+    if not kind.endswith("classifier") and kind != "embedder":
+        return source
     if kind == "embedder" or is_cross_encoder(folder):
         settings = read_settings(folder)
         if tokenizer is not None:
@@ -179,7 +179,7 @@ def _describe(model: Any, name: str, kind: Kind, folder: Path | None, tokenizer:
     if kind == "embedder":
         embedder = read_embedder(model, folder).eval()
         origin = replace(origin, pooling=embedder.pooling)
-        return replace(source, module=embedder, origin=origin, task="embedding", reference=sharing_weights(embedder))
+        return replace(source, module=embedder, origin=origin, reference=sharing_weights(embedder))
     activation = cross_encoder_activation(folder, config)
     task, sigmoid = task_of(config, activation)
     return replace(source, origin=replace(origin, sigmoid=sigmoid), task=task, activation=activation)

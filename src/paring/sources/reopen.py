@@ -2,40 +2,33 @@
 
 import copy
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 import transformers
 from torch import nn
 
 from paring.errors import InputError, first_line
 from paring.ir.capture.program import recapture
 from paring.ir.cascade import Cascade
-from paring.ir.network import Network, for_the_user
+from paring.ir.network import Network, for_the_user, to_batch
+from paring.ir.seeds import seeded
 from paring.serve.encoders import open_encoder
 from paring.serve.folder import open_folder, reading
 from paring.serve.manifest import WEIGHTS_FILE, Manifest
 from paring.sources.attention import AttentionStudent
 from paring.sources.cascade import put_cascade_together
-from paring.sources.decoder import Decoder, EncoderDecoder
+from paring.sources.decoder import GENERATORS
 from paring.sources.edits import put_together
-from paring.sources.examples import made_up_batch
 from paring.sources.sentence import Embedder
 from paring.sources.table import NETWORK_FILE, read_network
+from paring.tasks import HEADS
 
-# transformers' class for each kind of original.
-LOADERS = {
-    "classifier": "AutoModelForSequenceClassification",
-    "embedder": "AutoModel",
-    "image-classifier": "AutoModelForImageClassification",
-    "tagger": "AutoModelForTokenClassification",
-    "answerer": "AutoModelForQuestionAnswering",
-    "language-model": "AutoModelForCausalLM",
-    "encoder-decoder": "AutoModelForSeq2SeqLM",
-}
-_FORMAT_3_NAMES = {"codes": "integers", "fine_codes": "fine_integers", "spread": "channel_scale"}
+_FORMAT_3_NAMES = {r"codes$": "integers", r"\.spread$": ".channel_scale", r"(\.rmsnorm_\w+)\.gain$": r"\1.weight"}
 
 
 def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) -> nn.Module:
@@ -49,33 +42,41 @@ def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) 
 
 def load_model(folder: Path, module: nn.Module | None = None) -> Network | Cascade:
     manifest = open_folder(folder)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+    is_edited = NETWORK_FILE not in manifest.files  # or else it is a table's network as it was trained
+    with _damage_named(folder):
+        tensors = safetensors.torch.load_file(folder / WEIGHTS_FILE) if is_edited else {}
+    if manifest.format_version < 3:
+        tensors = {_format_3_name(name): tensor for name, tensor in tensors.items()}
+    # Only what was a module when the folder was made is one again, whatever more today's capture would find.
+    parts = {*manifest.edits.units, *re.findall(r"rmsnorm_\w+", " ".join(tensors))}
+    with seeded(0):
         with reading(folder):
             skeleton = _skeleton(folder, manifest) if module is None else copy.deepcopy(module)
-            example = made_up_batch(open_encoder(folder, manifest.inputs))
-        network = recapture(skeleton.float().eval().cpu(), example, list(manifest.edits.units), manifest.outputs)
-    if NETWORK_FILE in manifest.files:  # a table's network as it was trained, with no edits
-        return network.eval()
-    try:
-        tensors = safetensors.torch.load_file(folder / WEIGHTS_FILE)
-        if manifest.format_version < 3:
-            tensors = {_format_3_name(name): tensor for name, tensor in tensors.items()}
-        if manifest.cascade:
-            with torch.random.fork_rng(devices=[]):
+            example = to_batch(open_encoder(folder, manifest.inputs).made_up())
+        network = recapture(skeleton.float().eval().cpu(), example, parts, manifest.outputs)
+        with _damage_named(folder):
+            if manifest.cascade:
                 return put_cascade_together(network, manifest.cascade, manifest.edits, tensors, example).eval()
-        put_together(network, manifest.edits, tensors, example)
+            if is_edited:
+                put_together(network, manifest.edits, tensors, example)
+    return network.eval()
+
+
+@contextmanager
+def _damage_named(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (KeyError, IndexError, RuntimeError, OSError, safetensors.SafetensorError) as error:
         raise InputError(
             f"The weights in {folder} are damaged, or are for another model: {first_line(error)}"
         ) from error
-    return network.eval()
 
 
 def _format_3_name(name: str) -> str:
     """Of a tensor in an earlier format."""
-    path, _, last = name.rpartition(".")
-    return f"{path}.{_FORMAT_3_NAMES[last]}" if last in _FORMAT_3_NAMES else name
+    for old, new in _FORMAT_3_NAMES.items():
+        name = re.sub(old, new, name)
+    return name
 
 
 def read_config(folder: Path) -> Any:
@@ -92,8 +93,10 @@ def _skeleton(folder: Path, manifest: Manifest) -> nn.Module:
     if manifest.source.kind == "table":
         return read_network(folder, trained=NETWORK_FILE in manifest.files)
     config = read_config(folder)
-    model = getattr(transformers, LOADERS[manifest.source.kind]).from_config(config, trust_remote_code=False)
+    model = getattr(transformers, HEADS[manifest.source.kind][0].auto_class).from_config(
+        config, trust_remote_code=False
+    )
     if manifest.source.pooling:
         return Embedder(model, manifest.source.pooling)
-    wrapper = {"language-model": Decoder, "encoder-decoder": EncoderDecoder}.get(manifest.source.kind)
+    wrapper = GENERATORS.get(manifest.source.kind)
     return wrapper(model) if wrapper else model

@@ -14,8 +14,8 @@ from paring.errors import InputError
 from paring.ir.capture.calling import parameter_names
 from paring.ir.cascade import Cascade
 from paring.ir.network import Network, for_the_user
-from paring.serve.encoders import Encoder, prompt_encoder
-from paring.serve.encoding import POOLING_MASK, ArrayEncoder, ArrayInput, TextEncoder, TextInputs
+from paring.serve.encoders import prompt_encoder
+from paring.serve.encoding import POOLING_MASK, ArrayEncoder, ArrayInput, Encoder, TextEncoder, TextInputs
 from paring.serve.images import ImageEncoder
 from paring.serve.manifest import Origin
 from paring.serve.prompts import PromptEncoder, PromptInputs
@@ -27,7 +27,7 @@ from paring.sources.rotary import rope_switch
 from paring.sources.sentence import Embedder
 from paring.sources.sentence_files import SentenceSettings
 from paring.sources.tokenizing import save_tokenizer, saved_prompt, with_harmless_padding
-from paring.tasks import Generation, Sequences, task_named
+from paring.tasks import Sequences, task_named
 
 _DEFAULT_MAX_LENGTH = 512
 _DEFAULT_CONTEXT = 2048
@@ -58,7 +58,7 @@ class Source:
 
     @property
     def generates(self) -> bool:
-        return bool(self.task and issubclass(task_named(self.task), Generation))
+        return bool(self.task and task_named(self.task).generates)
 
     @property
     def notes(self) -> list[str]:

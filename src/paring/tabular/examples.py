@@ -13,9 +13,9 @@ from paring.tabular.targets import sample_labelled
 
 Scores = NDArray[np.float64]  # (rows, classes) logits, or (rows, 1) values
 
-_FOLDS = 5
+FOLDS = 5
 _FEWEST_HELD_OUT = 10
-_ENOUGH_HELD_OUT = 1000
+ENOUGH_HELD_OUT = 1000
 _LARGEST_FOLD = 5000
 _MOST_REPEATS = 5  # a row that comes more often isn't a duplicate but a common case, which new rows will hold too
 
@@ -59,13 +59,13 @@ def folds(examples: Examples, generator: np.random.Generator) -> list[RowNumbers
         held = held[~np.isin(held, sole_holders)]
     if len(held) < FEWEST_GROUPS or np.isin(groups, held).sum() < _FEWEST_HELD_OUT:
         return []
-    count = min(max(_FOLDS, -(-len(examples) // _LARGEST_FOLD)), len(held))
+    count = min(max(FOLDS, -(-len(examples) // _LARGEST_FOLD)), len(held))
     fold = np.full(len(group_labels), -1)
     fold[held[np.argsort(group_labels[held], kind="stable")]] = np.arange(len(held)) % count
     for found in _holders(groups, labels) if examples.classes else ():
         if len(set(fold[found])) == 1:
             fold[found[0]] = -1
-    needed = min(_FOLDS, -(-_ENOUGH_HELD_OUT * count // len(group_labels)))
+    needed = min(FOLDS, -(-ENOUGH_HELD_OUT * count // len(group_labels)))
     parts = [np.flatnonzero(fold[groups] == number) for number in generator.permutation(count)[:needed]]
     return [rows for rows in parts if len(rows)]
 

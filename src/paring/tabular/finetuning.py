@@ -17,8 +17,8 @@ from paring.tabular.model import network_outputs
 from paring.tabular.schedule import HELD_OUT_SHARE, batches, train_for, with_patience
 from paring.tabular.settings import Settings
 
-_FEWEST_STEPS, _MOST_STEPS = 40, 200  # of the first round, which is otherwise three epochs
-_MOST_ROUNDS = 4  # each doubles the steps so far
+FEWEST_STEPS, _MOST_STEPS = 40, 200  # of the first round, which is otherwise three epochs
+MOST_ROUNDS = 4  # each doubles the steps so far
 _ROUNDS_UNMEASURED = 2
 _LEAST_GAIN = 0.01  # of the loss, for another round to be tried
 _MOST_EPOCHS = 200
@@ -40,7 +40,7 @@ class FineTuner:
         networks = list(map(self._start, parts))
         held = examples.take(np.concatenate(folds))
         tried: list[tuple[float, int, Scores]] = []
-        for number in range(1 if self.settings.patience else _MOST_ROUNDS):
+        for number in range(1 if self.settings.patience else MOST_ROUNDS):
             outputs = []
             for network, part, rows in zip(networks, parts, folds, strict=True):
                 self._round(network, part, number)
@@ -49,7 +49,7 @@ class FineTuner:
             tried.append((calibrated_loss(scores, held), number + 1, scores))
             if number and tried[-1][0] > (1 - _LEAST_GAIN) * tried[-2][0]:
                 break
-        return min(tried, key=lambda it: it[0])[1:]
+        return min(tried, key=lambda pair: pair[0])[1:]
 
     def fit(self, examples: Examples, rounds: int | None) -> TableNetwork:
         network = self._start(examples)
@@ -96,7 +96,7 @@ class FineTuner:
             train_for(network, stream, loss, math.inf, settings.learning_rate)
             return
         size = settings.batch_size if rows > 8 * settings.batch_size else max(2, settings.batch_size // 2)
-        steps = int(np.clip(3 * rows / size, _FEWEST_STEPS, _MOST_STEPS)) * 2 ** max(0, number - 1)
+        steps = int(np.clip(3 * rows / size, FEWEST_STEPS, _MOST_STEPS)) * 2 ** max(0, number - 1)
         # The fewer the labels, the more of what pretraining learned is kept.
         rate = min(_FULL_RATE, _GENTLE_RATE * math.sqrt(max(1, rows / _FEW_LABELS))) if self.pretrained else _FULL_RATE
         rates = {"encoder": rate, "head": _HEAD_RATE, "scale": _SCALE_RATE}

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
-import torch
 
 from paring.errors import InputError
+from paring.ir.seeds import seeded
 from paring.report.tables import BOOSTING, NETWORK, SCRATCH, CrossValidation, TableReport
 from paring.serve.tables import TableInputs
 from paring.sources.table import TableNetwork
@@ -79,8 +79,7 @@ def network_loss(problem: Problem, settings: Settings, encoder: Fitted | None, s
 def _seeded(seed: int, stage: str) -> Iterator[np.random.Generator]:
     """Each stage has its own random numbers, so leaving one out changes no other. The caller's stay as they are."""
     generator = np.random.default_rng([seed, zlib.crc32(stage.encode())])
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(generator.integers(2**63)))
+    with seeded(int(generator.integers(2**63))):
         yield generator
 
 
@@ -136,15 +135,15 @@ class _Learner:
         weights = np.full(len(names), 1 / len(names))
         if self.folds:
             rounds, scores = self._cross_validate(name)
-            shares, weights = blend(np.stack([scores[it] for it in names]), self.held)
+            shares, weights = blend(np.stack([scores[name] for name in names]), self.held)
             validation = validate(scores, dict(zip(names, shares.tolist(), strict=True)), self.held, len(self.folds))
             own = sharpness(scores[name], self.held)
         self._progress("Fitting on all labels")
         with _seeded(self._seed, "final network") as generator:
             network = FineTuner(self._encoder, self._pretrained, self._settings, generator).fit(self._examples, rounds)
         network.gain.mul_(own)
-        members = {it: weight for it, weight in zip(names[1:], weights[1:].tolist(), strict=True) if weight}
-        fitted = tuple((weight, self._member(it, self._examples, final=True)) for it, weight in members.items())
+        members = {name: weight for name, weight in zip(names[1:], weights[1:].tolist(), strict=True) if weight}
+        fitted = tuple((weight, self._member(member, self._examples, final=True)) for member, weight in members.items())
         steps = [f"It was fine-tuned under an output head on {len(self._examples):,} labelled rows."]
         if members:
             steps.append(f"It was blended with: {', '.join(members)}.")

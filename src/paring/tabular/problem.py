@@ -18,10 +18,10 @@ from paring.tabular.schema import describe
 from paring.tabular.sharing import FEWEST_GROUPS, Groups, count_groups, group_counts, renumbered
 from paring.tabular.targets import Targets, sample_labelled
 
-_MOST_DESCRIBED_CELLS = 1_000_000
-_FEWEST_DESCRIBED_ROWS = 5000
+MOST_DESCRIBED_CELLS = 1_000_000
+FEWEST_DESCRIBED_ROWS = 5000
 # Each holds for the labelled rows, and again for the others.
-_MOST_ROWS = 200_000
+MOST_ROWS = 200_000
 _MOST_FEATURES = 100_000_000  # 400 MB
 _ROW_NUMBER = -1  # the label of a column of the sample; the table's own have names
 
@@ -81,7 +81,10 @@ def read_problem(table: Table, targets: Targets | None, extra: Table | None, rea
         membership = by_values(reading.groups, sizes)
     groups = membership.groups[sample.index] if membership else groups_of_copies(sample[kept])
     if reading.inputs:
-        inputs, said = reading.inputs, {it.name: f"{it.kind}, as in the encoder" for it in reading.inputs.columns}
+        inputs, said = (
+            reading.inputs,
+            {column.name: f"{column.kind}, as in the encoder" for column in reading.inputs.columns},
+        )
         inputs = replace(inputs, order=order) if table.named and inputs.named else inputs
     else:
         categorical = _named(first, reading.categorical, "--categorical", table.origin)
@@ -116,7 +119,7 @@ def _sample(tables: list[Table], kept: list[str], order: list[str]) -> tuple[pd.
                 )
                 sizes[number] += len(chunk)
 
-    sample = sample_rows(chunks(), max(_FEWEST_DESCRIBED_ROWS, _MOST_DESCRIBED_CELLS // len(order)))
+    sample = sample_rows(chunks(), max(FEWEST_DESCRIBED_ROWS, MOST_DESCRIBED_CELLS // len(order)))
     return sample.set_index(_ROW_NUMBER), sizes
 
 
@@ -151,7 +154,7 @@ def _encode(
     problem: Problem, tables: list[Table], sizes: list[int], membership: Membership | None, seed: int
 ) -> Problem:
     """Fill the pool, with a random sample of the rows if there are too many."""
-    targets, most = problem.targets, min(_MOST_ROWS, _MOST_FEATURES // problem.inputs.width)
+    targets, most = problem.targets, min(MOST_ROWS, _MOST_FEATURES // problem.inputs.width)
     notes = [membership.note] if membership else []
     generator = np.random.default_rng(seed)
     present = np.zeros(sum(sizes), bool)

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any
 
 from paring.errors import InputError
+from paring.options import Encoding, Flag, NoHeader, Options, Threads
 
 TUNING_TRIALS = 20
 _REPLACEMENTS = ("frequency", "uniform")
@@ -43,10 +44,11 @@ class Settings:
         """The `preset` among a function's arguments, changed by those of the others that aren't None."""
         if not isinstance(preset := arguments["preset"], str) or preset not in PRESETS:
             raise InputError(f"The preset must be one of {', '.join(PRESETS)}; got {preset!r}.")
-        given = {it.name: value for it in fields(cls) if (value := arguments.get(it.name)) is not None}
+        given = {setting.name: value for setting in fields(cls) if (value := arguments.get(setting.name)) is not None}
         # A grid search gives NumPy's scalars, which JSON doesn't take.
         return replace(
-            PRESETS[preset], **{name: it.item() if hasattr(it, "item") else it for name, it in given.items()}
+            PRESETS[preset],
+            **{name: value.item() if hasattr(value, "item") else value for name, value in given.items()},
         )
 
     def __post_init__(self) -> None:
@@ -80,3 +82,31 @@ PRESETS = {
         blend=False,
     ),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions:
+    """Those that `paring table fit` and `pretrain` share. A setting of None is the preset's."""
+
+    categorical: Annotated[list[str] | None, Flag("A column whose numbers are categories; may be repeated.")] = None
+    ignore: Annotated[list[str] | None, Flag("A column to leave out; may be repeated.")] = None
+    group: Annotated[
+        str | None, Flag("A column such as the customer, whose rows belong together; by default found.")
+    ] = None
+    no_group: Annotated[bool, Flag("Don't look for rows that belong together.")] = False
+    preset: Annotated[str, Flag("default, or paper for SCARF as published.")] = "default"
+    corruption_rate: Annotated[float | None, Flag("The share of a row's columns that pretraining replaces.")] = None
+    replacement: Annotated[str | None, Flag("How replacements are drawn: frequency, or uniform over the values.")] = (
+        None
+    )
+    threshold: Annotated[int | None, Flag("How often a value must occur to be drawn uniformly.")] = None
+    pretrain_steps: Annotated[int | None, Flag("Batches to pretrain on; by default set by the number of rows.")] = None
+    threads: Threads = None
+    seed: Annotated[int, Flag("Seeds the weights, batches and folds.")] = 0
+    encoding: Encoding = None
+    no_header: NoHeader = False
+
+    def __post_init__(self) -> None:
+        Options(threads=self.threads, seed=self.seed)
+        if self.group and self.no_group:
+            raise InputError(f"--group {self.group} and --no-group contradict each other. Give one.")

@@ -5,6 +5,7 @@ from paring.tasks.answers import Answers
 from paring.tasks.classification import Classification
 from paring.tasks.embedding import Embedding
 from paring.tasks.generation import Generation
+from paring.tasks.image_embedding import ImageEmbedding
 from paring.tasks.multilabel import MultiLabel
 from paring.tasks.regression import Regression
 from paring.tasks.scoring import Scoring
@@ -21,6 +22,7 @@ TASKS: dict[str, type[Task]] = {
         Scoring,
         Regression,
         Embedding,
+        ImageEmbedding,
         Tokens,
         Answers,
         Generation,
@@ -28,6 +30,8 @@ TASKS: dict[str, type[Task]] = {
         Tensors,
     )
 }
+# By their kinds, with the task of each.
+HEADS = {head.kind: (head, task) for task in TASKS.values() for head in task.heads}
 
 
 def task_named(name: str) -> type[Task]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paring.tasks.classification import probabilities
-from paring.tasks.task import SPANS, TEXTS, WORDS, Array, Metric, Scorer, Task, kl_divergence, mean_of, objects
+from paring.tasks.task import SPANS, TEXTS, WORDS, Array, Head, Metric, Scorer, Task, kl_divergence, mean_of, objects
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,6 +52,7 @@ def _texts(label: Any) -> list[str]:
 
 class Answers(Task):
     name = "answers"
+    heads = (Head("answerer", "AutoModelForQuestionAnswering", "ForQuestionAnswering$"),)
     decisions = "span"
     has_label_loss = False
     reads_offsets = True
@@ -94,7 +95,7 @@ class Answers(Task):
         return objects(vars(answer).copy() for answer in outputs)
 
     def columns(self, outputs: Array) -> dict[str, Array]:
-        numbers = {name: np.array([getattr(it, name) for it in outputs]) for name in ("start", "end", "score")}
+        numbers = {name: np.array([getattr(found, name) for found in outputs]) for name in ("start", "end", "score")}
         return {"answer": self.as_labels(outputs), **numbers}
 
     def as_labels(self, outputs: Array) -> Array:
@@ -106,7 +107,7 @@ class Answers(Task):
     def metrics(self) -> list[Metric]:
         def best_of(match: Callable[[str, str], float]) -> Callable[[Array, Array], Scorer]:
             return lambda outputs, labels: mean_of(
-                np.array([max(match(a.answer, it) for it in b) for a, b in zip(outputs, labels, strict=True)])
+                np.array([max(match(a.answer, text) for text in b) for a, b in zip(outputs, labels, strict=True)])
             )
 
         return [Metric("f1", best_of(_overlap)), Metric("exact-match", best_of(_exact))]

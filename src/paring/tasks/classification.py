@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paring.errors import InputError
-from paring.tasks.task import Array, Metric, Scorer, Task, Weighted, kl_divergence, mean_of
+from paring.tasks.task import Array, Head, Metric, Scorer, Task, Weighted, kl_divergence, mean_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -110,6 +110,10 @@ class Classification(Task):
     """Outputs with one name, as ImageNet's two cranes, are one class: a label or an answer can't tell them apart."""
 
     name = "classification"
+    heads = (
+        Head("classifier", "AutoModelForSequenceClassification", "ForSequenceClassification$"),
+        Head("image-classifier", "AutoModelForImageClassification", "ForImageClassification"),
+    )
     decisions = "class"
 
     @cached_property
@@ -174,7 +178,7 @@ class Classification(Task):
         return np.abs(probabilities(outputs) - probabilities(original))[np.arange(len(outputs)), original.argmax(1)]
 
     def closeness(self, outputs: Array, original: Array) -> dict[str, float]:
-        wanted, given = (np.maximum(probabilities(it.astype(np.float64)), 1e-300) for it in (original, outputs))
+        wanted, given = (np.maximum(probabilities(logits.astype(np.float64)), 1e-300) for logits in (original, outputs))
         return {
             "Agreement, %": 100 * float(self._agree(outputs, original).mean()),
             "KL divergence, nats": float((wanted * np.log(wanted / given)).sum(1).mean()),

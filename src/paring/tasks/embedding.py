@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from paring.tasks.task import Array, Metric, Scorer, Task, mean_of
+from paring.tasks.task import Array, Head, Metric, Scorer, Task, mean_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +33,7 @@ def _overlap(outputs: Array, original: Array) -> Scorer:
 
 class Embedding(Task):
     name = "embedding"
+    heads = (Head("embedder", "AutoModel", "^$"),)  # any encoder, if its files or the user say so
     output_name = "sentence_embedding"
     has_label_loss = False
 

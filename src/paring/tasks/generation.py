@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from paring.errors import InputError
-from paring.tasks.task import Array, Metric, Scorer, Task, kl_divergence
+from paring.tasks.task import Array, Head, Metric, Scorer, Task, kl_divergence
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +20,8 @@ def _perplexity(outputs: Array, _: Array) -> Scorer:
 
 class Generation(Task):
     name = "generation"
+    heads = (Head("language-model", "AutoModelForCausalLM", "(ForCausalLM|LMHeadModel)$"),)
+    generates = True
 
     def digest(self, outputs: Array, feed: Mapping[str, Array]) -> Array:
         """For each row, its negative log-likelihood and its number of predicted tokens. Logits are too many to keep."""

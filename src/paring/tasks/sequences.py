@@ -9,7 +9,7 @@ import numpy as np
 
 from paring.errors import InputError
 from paring.tasks.generation import Generation
-from paring.tasks.task import FORCED, Array, Metric, mean_of
+from paring.tasks.task import FORCED, Array, Head, Metric, mean_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,6 +19,7 @@ ANSWER_IDS, ANSWER_MASK = "decoder_input_ids", "decoder_attention_mask"
 
 class Sequences(Generation):
     name = "sequence-to-sequence"
+    heads = (Head("encoder-decoder", "AutoModelForSeq2SeqLM", "(Generation|Model|Text)$"),)
     has_label_loss = False
 
     def digest(self, outputs: Array, feed: Mapping[str, Array]) -> Array:

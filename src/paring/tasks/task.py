@@ -29,6 +29,16 @@ FORCED = "_forced"  # (rows, length): the tokens of an answer that the model has
 
 
 @dataclass(frozen=True)
+class Head:
+    """A kind of transformers model."""
+
+    kind: str  # its name in `paring.json`
+    auto_class: str  # that loads it
+    architectures: str  # a pattern in the names of its classes
+    needs_image_processor: bool = False
+
+
+@dataclass(frozen=True)
 class Metric:
     """A measure of quality; higher is better. Its truth is the labels, or else the original's outputs."""
 
@@ -111,8 +121,10 @@ def kl_divergence(student: Tensor, teacher: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Task(ABC):
     name: ClassVar[str]
+    heads: ClassVar[Sequence[Head]] = ()  # the models that have this task, unless their settings name another
     output_name: ClassVar[str] = "logits"
     empty_label_counts: ClassVar[bool] = False  # or else a row with an empty label is an unlabelled one
+    generates: ClassVar[bool] = False  # it predicts each next token, and is served one token at a time
     has_label_loss: ClassVar[bool] = True
     reads_offsets: ClassVar[bool] = False  # its answers are places in the text
     decisions: ClassVar[Decisions | None] = None  # without them, a stage of a cascade can't tell when it is sure
@@ -202,7 +214,7 @@ class Task(ABC):
             agreement = self.agreement().scorer(outputs, original)
             return np.array([1 - agreement(np.array([row])) for row in range(len(outputs))])
         distances = np.linalg.norm((outputs - original).reshape(len(outputs), -1), axis=1)
-        said = [next(iter(self.columns(it).values())) for it in (outputs, original)]
+        said = [next(iter(self.columns(side).values())) for side in (outputs, original)]
         return distances * (said[0] != said[1]) if said[0].dtype == object else distances
 
     def in_words(self, outputs: Array) -> list[str]:
@@ -210,7 +222,9 @@ class Task(ABC):
         columns = list(self.columns(outputs).values())
         if columns[0].dtype == object:
             return list(map(str, columns[0]))
-        return [", ".join(f"{it:.3g}" for it in row[:3]) + ", ..." * (len(row) > 3) for row in np.stack(columns, 1)]
+        return [
+            ", ".join(f"{value:.3g}" for value in row[:3]) + ", ..." * (len(row) > 3) for row in np.stack(columns, 1)
+        ]
 
     def class_hits(self, outputs: Array, labels: Array) -> dict[str, NDArray[np.bool_]]:
         """For each class, whether each of its rows was recognised. Empty where there are no classes."""

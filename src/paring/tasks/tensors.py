@@ -41,7 +41,7 @@ class Tensors(Task):
     def agreement(self) -> Metric:
         def worst_output(outputs: Array, original: Array) -> Scorer:
             def by_row(values: Array) -> Array:
-                return np.stack([np.square(it).reshape(len(it), -1).sum(1) for it in self._pieces(values)], 1)
+                return np.stack([np.square(piece).reshape(len(piece), -1).sum(1) for piece in self._pieces(values)], 1)
 
             errors, spreads = by_row(outputs - original), by_row(original - original.mean(0))
             return lambda rows: 1 - float((errors[rows].sum(0) / (spreads[rows].sum(0) + 1e-12)).max())
@@ -50,7 +50,7 @@ class Tensors(Task):
 
     def own_metric(self, function: Callable[[Any, Any], float], labelled: bool) -> Metric:
         def scorer(outputs: Array, truth: Array) -> Scorer:
-            wanted = (lambda it: it) if labelled else self.as_given
+            wanted = (lambda truths: truths) if labelled else self.as_given
             return lambda rows: float(function(wanted(truth[rows]), self.as_given(outputs[rows])))
 
         return Metric(getattr(function, "__name__", "custom metric"), scorer)

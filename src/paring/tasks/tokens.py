@@ -13,7 +13,7 @@ import numpy as np
 
 from paring.errors import InputError
 from paring.tasks.classification import class_numbers, confusion_matrix, probabilities
-from paring.tasks.task import SPANS, TEXTS, WORDS, Array, Metric, Scorer, Task, kl_divergence, objects, ratio_of
+from paring.tasks.task import SPANS, TEXTS, WORDS, Array, Head, Metric, Scorer, Task, kl_divergence, objects, ratio_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -58,6 +58,7 @@ def _f1(given: list[list[_Entity]], wanted: list[list[_Entity]]) -> Scorer:
 
 class Tokens(Task):
     name = "tokens"
+    heads = (Head("tagger", "AutoModelForTokenClassification", "ForTokenClassification$"),)
     decisions = "tags"
     reads_offsets = True
     usual_columns = ("tokens",)
@@ -96,11 +97,11 @@ class Tokens(Task):
 
     def stitch(self, text: str, windows: Sequence[tuple[int, Tagged]]) -> Tagged:
         """Each word takes its tag from the window in which it is farthest from an edge."""
-        middles = [(start + len(it.text) + following) / 2 for (start, it), (following, _) in pairwise(windows)]
+        middles = [(start + len(window.text) + following) / 2 for (start, window), (following, _) in pairwise(windows)]
         parts = []
-        for (start, it), (low, high) in zip(windows, pairwise([0, *middles, np.inf]), strict=True):
-            own = (low <= it.spans[:, 0] + start) & (it.spans[:, 0] + start < high)
-            parts.append((it.spans[own] + start, it.tags[own], it.scores[own]))
+        for (start, window), (low, high) in zip(windows, pairwise([0, *middles, np.inf]), strict=True):
+            own = (low <= window.spans[:, 0] + start) & (window.spans[:, 0] + start < high)
+            parts.append((window.spans[own] + start, window.tags[own], window.scores[own]))
         return Tagged(text, *map(np.concatenate, zip(*parts, strict=True)))
 
     def _entities(self, tags: Iterable[int]) -> list[_Entity]:
@@ -122,7 +123,7 @@ class Tokens(Task):
         return np.array([gap.mean() if len(gap) else 0.0 for gap in gaps])
 
     def in_words(self, outputs: Array) -> list[str]:
-        return ["; ".join(f"{it['text']}: {it['label']}" for it in row) for row in self.predict(outputs)]
+        return ["; ".join(f"{entity['text']}: {entity['label']}" for entity in row) for row in self.predict(outputs)]
 
     def as_labels(self, outputs: Array) -> Array:
         """A tag for each run of characters between spaces, as labelled data has them; -1 past the model's length."""

@@ -59,7 +59,9 @@ def blend(batch: dict[str, Tensor], generator: np.random.Generator) -> dict[str,
     """Each row of these arrays moved part of the way to another, mostly a short part."""
     first = next(iter(batch.values()))
     others, ways = generator.permutation(len(first)), torch.tensor(generator.beta(1, 3, len(first))).to(first)
-    return {name: it.lerp(it[others], ways.view(-1, *[1] * (it.ndim - 1))) for name, it in batch.items()}
+    return {
+        name: values.lerp(values[others], ways.view(-1, *[1] * (values.ndim - 1))) for name, values in batch.items()
+    }
 
 
 class TokenSwapper:

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from paring.ir.capture.program import Batch
+from paring.ir.network import Batch
 
 MEMORY_BYTES = 300_000_000
 DISK_BYTES = 4_000_000_000
@@ -51,7 +51,7 @@ class TeacherCache:
             return
         start = self._end if self._end + len(blob) <= self._room else 0
         self._end = start + len(blob)
-        self._places = [place for place in self._places if place[1] <= start or place[0] >= self._end]
+        self._places = [position for position in self._places if position[1] <= start or position[0] >= self._end]
         self._places.append((start, self._end))
         self._file.seek(start)
         self._file.write(blob)

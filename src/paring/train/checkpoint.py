@@ -12,8 +12,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from paring.errors import InputError
-from paring.ir.capture.program import Batch
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
 from paring.serve.folder import alone_in
 from paring.serve.manifest import Edits
 from paring.sources.edits import put_together, take_apart

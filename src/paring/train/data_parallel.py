@@ -1,115 +1,93 @@
 """Data-parallel distilling under `torchrun` or `accelerate launch`.
 
-Cuts follow the clock and measured times, on which processes would disagree. So the first runs the whole job. The
-others only hold a copy of the student, draw batches of their own, and add their gradients to each of its steps.
+Cuts follow measured times, on which processes would disagree. So the first runs the whole job, and sends the others its
+student before each stretch of training. Within one, they draw batches of their own and share only gradients.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import cloudpickle
 import torch
 
 # Imported any later, it would hold on to the process group, whose threads can then abort the process as it exits.
 import torch.distributed.nn
-from torch import Tensor, distributed, nn
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
 
-from paring.train.devices import mixed_precision
-
-if TYPE_CHECKING:
-    from paring.train.loader import TeacherLoader
+from paring.train.loader import TeacherLoader
+from paring.train.loop import Progress
+from paring.train.schedule import Steps
 
 _PATIENCE = timedelta(days=7)  # the others wait while the first exports and checks
-_STEP = "step"
-_shared: list[object] = []  # the batches that the others have
+_Result = TypeVar("_Result")
+_shared: list[TeacherLoader | None] = []  # while there are workers: the loader of which they have copies
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[None]:
+def joined(device_name: str | None) -> Iterator[None]:
     """Only the first process goes on past this. The others serve it, and then exit."""
-    if int(os.environ.get("WORLD_SIZE", "1")) < 2 or distributed.is_initialized():
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2 or torch.distributed.is_initialized():
         yield
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    state = PartialState(cpu=device_name == "cpu" or not torch.cuda.is_available(), timeout=_PATIENCE)
     try:
-        if distributed.get_rank():
-            _serve(device)
+        if not state.is_main_process:
+            _serve(state.process_index, state.device)
             raise SystemExit(0)
         _shared.append(None)
         yield
         _message(None)
     finally:
         _shared.clear()
-        distributed.destroy_process_group()
+        state.destroy_process_group()
 
 
-class Workers:
-    """The other processes, as helpers in training one student."""
-
-    def __init__(self, student: nn.Module, loader: "TeacherLoader") -> None:
-        if _shared[0] is not loader:
-            _shared[0] = loader
-            _message(loader.for_another_process())
-        _message(student)
-        self._parameters = _trained(student)
-
-    @classmethod
-    def of(cls, student: nn.Module, loader: "TeacherLoader") -> "Workers | None":
-        return cls(student, loader) if _shared and not loader.teacher.mix.online else None
-
-    def begin_step(self) -> None:
-        _message(_STEP)
-        _share_weights(self._parameters)
-
-    def end_step(self) -> None:
-        """The gradients become the mean of all."""
-        _average_gradients(self._parameters)
+def on_all_workers(
+    train: Callable[[TeacherLoader, Steps, Progress], _Result], loader: TeacherLoader, steps: Steps, progress: Progress
+) -> _Result:
+    """Each worker gets a copy of `train`, with all that it holds."""
+    if not _shared or loader.teacher.mix.online or steps.deadline.left() <= 0:
+        return train(loader, steps, progress)
+    _message((train, None if _shared[0] is loader else loader.for_another_process()))
+    _shared[0] = loader
+    return train(loader, _SharedSteps(steps), progress)
 
 
-def _serve(device: torch.device) -> None:
-    with ExitStack() as stack:
+class _SharedSteps(Steps):
+    """The first process's `own` steps, which all follow."""
+
+    is_shared = True
+
+    def __init__(self, own: Steps | None) -> None:
+        super().__init__(1)
+        self._own, self._done = own, 0.0
+
+    @property
+    def done(self) -> float:
+        return self._done
+
+    def remain(self) -> bool:
+        if self._own:
+            self._own.taken = self.taken
+        remains, self._done = broadcast_object_list([self._own.remain(), self._own.done] if self._own else [None, None])
+        return bool(remains)
+
+
+def _serve(rank: int, device: torch.device) -> None:
+    with ExitStack() as loaders:
         while (message := _message()) is not None:
-            if isinstance(message, nn.Module):
-                student = message.to(device)
-                parameters = _trained(student)
-            elif message != _STEP:
-                loader = stack.enter_context(closing(message(distributed.get_rank(), device)))
-            else:
-                _share_weights(parameters)
-                student.zero_grad()
-                batch = next(loader)
-                with mixed_precision(device):
-                    loss = loader.teacher.loss(student, batch)
-                loss.backward()
-                _average_gradients(parameters)
-
-
-def _trained(student: nn.Module) -> list[Tensor]:
-    return [it for _, it in sorted(student.named_parameters()) if it.requires_grad]
-
-
-@torch.no_grad()
-def _share_weights(parameters: list[Tensor]) -> None:
-    distributed.broadcast(flat := torch.cat([it.reshape(-1) for it in parameters]), 0)
-    for parameter, values in zip(parameters, flat.split([it.numel() for it in parameters]), strict=True):
-        parameter.copy_(values.view(parameter.shape))
-
-
-def _average_gradients(parameters: list[Tensor]) -> None:
-    flat = torch.cat([(torch.zeros_like(it) if it.grad is None else it.grad).reshape(-1) for it in parameters])
-    distributed.reduce(flat, 0)
-    flat /= distributed.get_world_size()
-    for parameter, values in zip(parameters, flat.split([it.numel() for it in parameters]), strict=True):
-        parameter.grad = torch.empty_like(parameter).copy_(values.view(parameter.shape))
+            train, make_loader = message
+            if make_loader:
+                loader = loaders.enter_context(closing(make_loader(rank, device)))
+            train(loader, _SharedSteps(None), lambda _: None)
 
 
 def _message(content: Any = None) -> Any:
     """From the first process to all. They are one program, started by one launcher."""
-    box = [cloudpickle.dumps(content) if not distributed.get_rank() else b""]
-    distributed.broadcast_object_list(box, 0)
-    return cloudpickle.loads(box[0]) if distributed.get_rank() else None
+    is_sender = PartialState().is_main_process
+    (sent,) = broadcast_object_list([cloudpickle.dumps(content) if is_sender else None])
+    return None if is_sender else cloudpickle.loads(sent)

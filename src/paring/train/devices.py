@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from paring.errors import InputError, first_line
-from paring.ir.capture.program import Batch
-from paring.ir.network import Network
+from paring.ir.network import Network, to_batch
 from paring.resources import core_limit
 from paring.serve.session import Feed
-from paring.tasks.task import model_inputs
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for these settings
+_CPU_BATCH_TOKENS = 1024
+_BYTES_FOR_A_CPU_BATCH, _MOST_CPU_BATCHES = 6e9, 8  # a language model's logits and their gradients take most
 _TIMED_WIDTH = 384
 _BFLOAT16_GAIN = 1.3  # less than this is lost again in casts
 
@@ -32,6 +32,20 @@ def choose_device(name: str | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"--device {name} can't be used: {first_line(error)}") from error
     return device
+
+
+def device_bytes(device: torch.device) -> int:
+    """The memory of a GPU."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return torch.get_device_module(device).get_device_properties(device).total_memory
+
+
+def batch_tokens(device: torch.device) -> int:
+    """The tokens in a batch. On a CPU, more no longer fit the caches; a GPU needs more to be kept busy."""
+    if device.type == "cpu":
+        return _CPU_BATCH_TOKENS
+    return _CPU_BATCH_TOKENS * int(np.clip(device_bytes(device) // _BYTES_FOR_A_CPU_BATCH, 1, _MOST_CPU_BATCHES))
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -87,10 +101,6 @@ def working(threads: int | None) -> Iterator[None]:
             for setting in ((_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20)):
                 libc.mallopt(*setting)
             libc.malloc_trim(0)
-
-
-def to_batch(feed: Feed, device: torch.device | None = None) -> Batch:
-    return {name: torch.tensor(array, device=device) for name, array in model_inputs(feed).items()}
 
 
 @torch.no_grad()

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paring.ir.capture.program import Batch
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
 from paring.train.devices import mixed_precision
 from paring.train.loop import Progress
 from paring.train.retrain import retrain
@@ -39,10 +38,14 @@ def fine_tune(
     @torch.no_grad()
     def error() -> float:
         with mixed_precision(network.device):
-            return float(np.average([float(loss(it)) for it in held_out], weights=[len(it[1]) for it in held_out]))
+            return float(
+                np.average([float(loss(batch)) for batch in held_out], weights=[len(batch[1]) for batch in held_out])
+            )
 
     typical = {
-        it: max(_LEAST_TYPICAL_VALUE, float(it.detach().abs().mean())) for it in network.parameters() if it.numel()
+        parameter: max(_LEAST_TYPICAL_VALUE, float(parameter.detach().abs().mean()))
+        for parameter in network.parameters()
+        if parameter.numel()
     }
     gained = retrain(
         network,

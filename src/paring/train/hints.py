@@ -1,48 +1,43 @@
 """What a student copies besides the teacher's outputs: hidden states, and maps of where it looks."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from paring.ir.capture.program import Batch
 from paring.ir.layers import Add, Convolution, Readout
-from paring.ir.network import Network
-from paring.ir.stack import Flow, Sublayer
+from paring.ir.network import Batch, Network
+from paring.ir.packing import Flow
+from paring.ir.recording import Call, modules_at, recording
+from paring.ir.sublayer import Sublayer
 from paring.train.devices import mixed_precision
+from paring.train.least_squares import Damping, fit
 
-_HINTED_PLACES = 3
+_HINTED_DEPTHS = 3
 # Hidden states are compared, and cached, along their main directions only.
 _RANK = 128
 _STATE_WEIGHT, _MAP_WEIGHT = 10.0, 1.0
-_FEWEST_MAP_PLACES = 9
+_FEWEST_MAP_POSITIONS = 9
+# In a fresh student the values hardly vary yet, but they soon will.
+_DAMPING = Damping(fixed=0.025, per_sample=0.5, of_the_mean=0.1)
 _MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
 
 State = Tensor | Flow  # a feature map (rows, channels, *sizes), or a sublayer's stream
 
 
-@contextmanager
-def watch(network: Network, paths: list[str]) -> Iterator[dict[str, State]]:
-    """While this is open, the dict holds the latest output of each of these parts, in the order in which they ran."""
-    states: dict[str, State] = {}
-
-    def mark(path: str, part: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> None:
-        states[path] = Flow(output, inputs[1]) if isinstance(part, Sublayer) else output
-
-    with ExitStack() as markers:
-        for path in paths:
-            markers.enter_context(network.get_submodule(path).register_forward_hook(partial(mark, path)))
-        yield states
+def states_in(calls: Mapping[str, Call]) -> dict[str, State]:
+    """Of recorded modules. A sublayer's second argument is its packing."""
+    return {
+        path: Flow(call.output, call.arguments[1]) if len(call.arguments) > 2 else call.output
+        for path, call in calls.items()
+    }
 
 
 def attention_map(state: State, sizes: tuple[int, ...]) -> Tensor:
-    """(rows, places): each place's mean squared feature, interpolated to `sizes`, with a length of 1."""
+    """(rows, positions): each place's mean squared feature, interpolated to `sizes`, with a length of 1."""
     if isinstance(state, Flow):  # an image's patches, after any tokens that aren't
         energy = state.packing.pad(state.values.float().square().mean(1))
         side = math.isqrt(energy.shape[1])
@@ -76,8 +71,8 @@ class Hints:
         theirs, ours = _states(teacher, sample), _states(student, sample)
         layers = [[path for path in states[0] if isinstance(states[0][path], Flow)] for states in (theirs, ours)]
         if all(layers) and _count(theirs[0][layers[0][0]]) == _count(ours[0][layers[1][0]]):
-            for step in range(1, _HINTED_PLACES + 1):
-                wanted, given = (paths[max(0, len(paths) * step // _HINTED_PLACES - 1)] for paths in layers)
+            for step in range(1, _HINTED_DEPTHS + 1):
+                wanted, given = (paths[max(0, len(paths) * step // _HINTED_DEPTHS - 1)] for paths in layers)
                 if wanted not in self.readouts and given not in self.student_paths:
                     self._match_states(student, _Match(given, wanted), theirs, ours)
         elif any(value.ndim > 2 for value in sample[0].values()):
@@ -94,10 +89,10 @@ class Hints:
     def wanted(self, states: Mapping[str, State]) -> dict[str, Tensor]:
         """What a batch keeps of the teacher's states."""
         return {
-            it.teacher: attention_map(states[it.teacher], it.sizes)
-            if it.sizes
-            else self.readouts[it.teacher](_real(states[it.teacher]))
-            for it in self._matches
+            match.teacher: attention_map(states[match.teacher], match.sizes)
+            if match.sizes
+            else self.readouts[match.teacher](_real(states[match.teacher]))
+            for match in self._matches
         }
 
     def loss(self, student: Network, states: Mapping[str, State], wanted: Mapping[str, Tensor]) -> Tensor | float:
@@ -124,19 +119,20 @@ class Hints:
         sublayer = student.get_submodule(match.student)
         assert isinstance(sublayer, Sublayer)
         same = values.shape[1] == readout.weight.shape[1] and float((readout(values) - hints).square().mean()) < 0.05
-        sublayer.readout = Readout(readout.weight, readout.bias) if same else _least_squares(values, hints)
+        sublayer.readout = Readout(readout.weight, readout.bias) if same else Readout(*fit(values, hints, _DAMPING))
         self.readouts[match.teacher] = readout
         self._matches.append(match)
 
     def _match_maps(self, theirs: list[dict[str, State]], ours: list[dict[str, State]]) -> None:
         wanted, given = _maps(theirs[0]), _maps(ours[0])
-        for place, (path, sizes) in enumerate(wanted.items(), 1):
+        for position, (path, sizes) in enumerate(wanted.items(), 1):
             distances = {
-                other: abs(math.log(math.prod(sizes) / math.prod(its))) + abs(place / len(wanted) - index / len(given))
+                other: abs(math.log(math.prod(sizes) / math.prod(its)))
+                + abs(position / len(wanted) - index / len(given))
                 for index, (other, its) in enumerate(given.items(), 1)
                 if len(its) == len(sizes)
             }
-            if distances and place > len(wanted) - _HINTED_PLACES:
+            if distances and position > len(wanted) - _HINTED_DEPTHS:
                 nearest = min(distances, key=distances.__getitem__)
                 common = min(sizes, given[nearest])
                 maps = torch.cat([attention_map(states[path], common) for states in theirs])
@@ -148,9 +144,12 @@ def _states(network: Network, sample: list[Batch]) -> list[dict[str, State]]:
     paths = [path for kind in (Convolution, Add, Sublayer) for path in network.find(kind)]
     found = []
     for batch in sample if paths else ():
-        with watch(network, paths) as states, mixed_precision(network.device):
+        with recording(modules_at(network, paths)) as calls, mixed_precision(network.device):
             network(**batch)
-        paths = list({it.shape[2:] if isinstance(it, Tensor) else path: path for path, it in states.items()}.values())
+        states = states_in(calls)
+        paths = list(
+            {state.shape[2:] if isinstance(state, Tensor) else path: path for path, state in states.items()}.values()
+        )
         found.append({path: state for path, state in states.items() if path in paths})
     return found or [{}]
 
@@ -164,7 +163,7 @@ def _maps(states: Mapping[str, State]) -> dict[str, tuple[int, ...]]:
         elif len(state.values) >= state.packing.count:
             length = state.packing.mask.shape[1]
             found[path] = (math.isqrt(length),) * 2 if length - math.isqrt(length) ** 2 <= 2 else ()
-    return {path: sizes for path, sizes in found.items() if math.prod(sizes) >= _FEWEST_MAP_PLACES}
+    return {path: sizes for path, sizes in found.items() if math.prod(sizes) >= _FEWEST_MAP_POSITIONS}
 
 
 def _count(state: State) -> int:
@@ -197,12 +196,3 @@ def _main_directions(states: Tensor) -> Readout:
     directions = directions[:, -_RANK:] / variances[-_RANK:].mean().clamp(min=1e-6).sqrt()
     weight = directions.T.to(states.device) / deviation
     return Readout(weight, -weight @ mean)
-
-
-def _least_squares(values: Tensor, hints: Tensor) -> Readout:
-    centred = values - values.mean(0)
-    gram = centred.T @ centred
-    # By the values' whole size: in a fresh student they hardly vary yet, but they soon will.
-    gram.diagonal().add_(values.square().sum(0).mean() * (0.05 + len(gram) / len(values)) + 1e-9)
-    weight = torch.linalg.solve(gram, centred.T @ hints).T
-    return Readout(weight, hints.mean(0) - weight @ values.mean(0))

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from paring.errors import InputError
 from paring.ir.blocks import Block, Stream, stream_values
-from paring.ir.capture.program import Batch
 from paring.ir.layers import Layer, Matrix, Window
-from paring.ir.network import Network
-from paring.ir.recording import outputs_of
-from paring.ir.stack import Packing
+from paring.ir.network import Batch, Network
+from paring.ir.packing import Packing
+from paring.ir.recording import modules_at, recording
 from paring.tasks.sequences import ANSWER_MASK
 from paring.train.devices import mixed_precision
 
@@ -54,10 +53,9 @@ class Pair:
             sample.stream = block(self.network, sample.batch, sample.stream)
 
     def compare(self, block: Block, sample: Sample) -> Comparison:
-        with torch.no_grad(), outputs_of(self.float_model, block.layers) as wanted:
-            float_output = stream_values(block(self.float_model, sample.batch, sample.float_stream))
-        with outputs_of(self.network, block.layers) as given:
-            output = stream_values(block(self.network, sample.batch, sample.stream))
+        with torch.no_grad():
+            float_output, wanted = _run(block, self.float_model, sample.batch, sample.float_stream)
+        output, given = _run(block, self.network, sample.batch, sample.stream)
         errors = {}
         for path, outputs in given.items():
             layer = self.float_model.get_submodule(path)
@@ -81,6 +79,13 @@ class Pair:
                     errors[path] += float(error) / len(batches)
                 self.advance(block, [] if block.last else [sample])
         return errors
+
+
+def _run(block: Block, network: Network, batch: Batch, stream: Stream) -> tuple[Tensor, dict[str, list[Tensor]]]:
+    """Its output, and those of its layers: one for each time that a layer runs."""
+    outputs: dict[str, list[Tensor]] = defaultdict(list)
+    with recording(modules_at(network, block.layers), lambda path, call: outputs[path].append(call.output)):
+        return stream_values(block(network, batch, stream)), outputs
 
 
 def without_padding(values: Tensor, batch: Batch) -> Tensor:

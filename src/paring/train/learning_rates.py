@@ -24,12 +24,12 @@ def trained_together(student: Network, teacher: Teacher, rate: float) -> tuple[n
     networks = {"student": (student, rate)} | (
         {"teacher": (teacher.network, PRETRAINED_RATE)} if teacher.mix.online else {}
     )
-    rates = {f"{role}.{name}": it for role, both in networks.items() for name, it in rates_of(*both).items()}
+    rates = {f"{role}.{name}": own for role, both in networks.items() for name, own in rates_of(*both).items()}
     return nn.ModuleDict({role: network for role, (network, _) in networks.items()}), lambda name: rates[name] / rate
 
 
 def rates_of(network: Network, rate: float) -> dict[str, float]:
-    is_transformer, is_fresh = bool(network.caches) or any(network.sublayers()), rate > PRETRAINED_RATE
+    is_transformer, is_fresh = network.has_attention, rate > PRETRAINED_RATE
     step = _FRESH_STEM_STEP if is_transformer else _FRESH_RELATIVE_STEP if is_fresh else _RELATIVE_STEP
     rates = {name: rate for name, _ in network.named_parameters()}
     for path, layer in network.find(Layer).items():

@@ -10,19 +10,16 @@ import torch
 from numpy.typing import NDArray
 
 from paring.data.rows import Rows
-from paring.ir.capture.program import Batch
-from paring.ir.network import Network
-from paring.serve.encoders import Encoder
-from paring.serve.encoding import ArrayEncoder, TextEncoder
+from paring.ir.network import Batch, Network, to_batch
+from paring.serve.encoding import ArrayEncoder, Encoder, TextEncoder
 from paring.serve.images import PIXELS, ImageEncoder
 from paring.train.augment import TokenSwapper, blend, jitter, remix
 from paring.train.cache import TeacherBatch, TeacherCache
-from paring.train.devices import to_batch
+from paring.train.devices import batch_tokens
 from paring.train.loop import Progress
 from paring.train.schedule import Steps
 from paring.train.teacher import Teacher
 
-BATCH_TOKENS = 1024
 _ROWS_AT_ONCE = 1024
 # A new batch costs more than a step of a small student, so this share of steps repeats an old one.
 _REPEATED_SHARE = 0.5
@@ -40,7 +37,7 @@ def numbered_batches(
     for start in range(0, len(order), _ROWS_AT_ONCE):
         some = order[start : start + _ROWS_AT_ONCE]
         encoded = encoder(rows.take(some))
-        batches = list(encoded.by_length(BATCH_TOKENS))
+        batches = list(encoded.by_length(batch_tokens(device)))
         for index in generator.permutation(len(batches)):
             yield to_batch(encoded.feed(batches[index]), device), some[batches[index]]
 
@@ -150,7 +147,7 @@ class TeacherLoader(Iterator[TeacherBatch]):
         augmented = None
         if is_augmented(encoder):
             augmented = _augmented_batches(rows, encoder, self.teacher.network, generator)
-        elif isinstance(encoder, ArrayEncoder) and all(it.highest is None for it in encoder.inputs.values()):
+        elif isinstance(encoder, ArrayEncoder) and all(spec.highest is None for spec in encoder.inputs.values()):
             augmented = (blend(batch, generator) for _ in count() for batch, _ in self._real())
         passes = count() if self._labeller or augmented is None else range(not seen)
         real = (teacher_batch for _ in passes for teacher_batch in self._real())

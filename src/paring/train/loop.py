@@ -1,12 +1,12 @@
 """The one training loop."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from paring.train.data_parallel import Workers
 from paring.train.devices import mixed_precision
 from paring.train.schedule import Steps
 
@@ -17,6 +17,20 @@ _Batch = TypeVar("_Batch")
 
 _WARM_UP_STEPS = 10
 _AVERAGE_EVERY = 4
+
+
+class _Objective(nn.Module):
+    """The loss as a module, with the trained parameters in an order that every process agrees on."""
+
+    def __init__(self, network: _Model, loss: Callable[[_Model, Any], Tensor]) -> None:
+        super().__init__()
+        parameters = (parameter for _, parameter in sorted(network.named_parameters()))
+        self.trained = nn.ParameterList(filter(_is_trained, parameters))
+        self.forward = partial(loss, network)
+
+
+def _is_trained(parameter: Tensor) -> bool:
+    return parameter.requires_grad and parameter.numel() > 0
 
 
 def train(
@@ -30,7 +44,6 @@ def train(
     faster: Callable[[str], float] = lambda name: 1.0,
     epsilon: float = 1e-8,
     after_step: AfterStep | None = None,
-    workers: Workers | None = None,
 ) -> dict[Tensor, Tensor]:
     """Train in place with Adam until the steps or the batches end, and return each trained parameter's momentum.
 
@@ -39,7 +52,7 @@ def train(
     """
     by_factor: dict[float, list[nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
-        if parameter.numel() and parameter.requires_grad:
+        if _is_trained(parameter):
             by_factor.setdefault(faster(name), []).append(parameter)
     parameters = [parameter for group in by_factor.values() for parameter in group]
     device = parameters[0].device
@@ -47,19 +60,18 @@ def train(
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=epsilon, fused=True)
     means = [parameter.detach().clone() for parameter in parameters]
     averaged = 0
+    objective: nn.Module = _Objective(network, loss)
+    if steps.is_shared:
+        objective = nn.parallel.DistributedDataParallel(objective, find_unused_parameters=True)
     while steps.remain() and (batch := next(batches, None)) is not None:
-        if workers:
-            workers.begin_step()
         with torch.enable_grad(), mixed_precision(device):
-            value = loss(network, batch)
+            value = objective(batch)
         value.backward()
-        if workers:
-            workers.end_step()
         warmed_up = min(1.0, (steps.taken + 1) / _WARM_UP_STEPS)
         for group in optimizer.param_groups:
             group["lr"] = rate(steps.done) * group["factor"] * warmed_up
         steps.taken += 1
-        if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
+        if nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
             optimizer.step()
         optimizer.zero_grad()
         if after_step:

@@ -33,6 +33,8 @@ class Deadline:
 class Steps:
     """A stretch of training of `total` steps. `start` is the share of it that an earlier run has done."""
 
+    is_shared = False  # among data-parallel processes
+
     def __init__(self, total: float, deadline: Deadline | None = None, start: float = 0.0) -> None:
         self.total, self.deadline, self.start = total, deadline or Deadline(), start
         self.taken = 0

@@ -7,13 +7,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from paring.ir.capture.program import Batch
 from paring.ir.layers import Layer, Readout
-from paring.ir.network import Network
+from paring.ir.network import Batch, Network
+from paring.ir.recording import modules_at, recording
 from paring.tasks.task import Task
 from paring.train.cache import TeacherBatch
 from paring.train.devices import has_fast_bfloat16, mixed_precision
-from paring.train.hints import Hints, watch
+from paring.train.hints import Hints, states_in
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 _ANSWERS_FOR_THE_BLIND_LOSS = 256  # of a batch
@@ -40,7 +40,7 @@ class Teacher:
         if has_fast_bfloat16(self.device) and not mix.online:
             for layer in self.network.find(Layer).values():
                 layer.bfloat16()
-        self._task, self._sample = task, sample
+        self.task, self._sample = task, sample
         self._divergence, self._label_loss = mix.divergence or task.divergence, mix.label_loss or task.label_loss
         self._hints: Hints | None = None
 
@@ -49,7 +49,7 @@ class Teacher:
         """The divergence of a blind guess."""
         with torch.no_grad():
             answers = [
-                self.counted(self._answer(batch).outputs, batch)[:_ANSWERS_FOR_THE_BLIND_LOSS].clone()
+                self.task.counted(self._answer(batch).outputs, batch)[:_ANSWERS_FOR_THE_BLIND_LOSS].clone()
                 for batch in self._sample
             ]
             answers = [torch.cat(answers)] if len({part.shape[1:] for part in answers}) == 1 else answers
@@ -86,21 +86,20 @@ class Teacher:
                 answer = self._answer(teacher_batch.inputs)
             own = self._task_loss(answer.outputs, teacher_batch) if teacher_batch.labels else 0.0
             teacher_batch = replace(teacher_batch, outputs=answer.outputs.detach(), hints=answer.hints)
-        with watch(student, self._hints.student_paths if self._hints else []) as states:
+        with recording(modules_at(student, self._hints.student_paths if self._hints else [])) as calls:
             outputs = student(**teacher_batch.inputs).float()
         loss = self.divergence(outputs, teacher_batch)
         if teacher_batch.labels and self.mix.alpha:
             loss = (1 - self.mix.alpha) * loss + self.mix.alpha * self._task_loss(outputs, teacher_batch)
         if self._hints:
-            loss = loss + self.mix.beta * self._hints.loss(student, states, teacher_batch.hints)
+            loss = loss + self.mix.beta * self._hints.loss(student, states_in(calls), teacher_batch.hints)
         return loss + own
-
-    def counted(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return self._task.counted(outputs, batch)
 
     def divergence(self, outputs: Tensor, teacher_batch: TeacherBatch) -> Tensor:
         return (
-            self._divergence(*(self.counted(it, teacher_batch.inputs) for it in (outputs, teacher_batch.outputs)))
+            self._divergence(
+                *(self.task.counted(side, teacher_batch.inputs) for side in (outputs, teacher_batch.outputs))
+            )
             / self._blind_loss
         )
 
@@ -110,8 +109,8 @@ class Teacher:
         )
 
     def _answer(self, batch: Batch) -> TeacherBatch:
-        with watch(self.network, self._hints.teacher_paths if self._hints else []) as states:
+        with recording(modules_at(self.network, self._hints.teacher_paths if self._hints else [])) as calls:
             with mixed_precision(self.device):
                 outputs = self.network(**batch).float()
             with torch.no_grad(), mixed_precision(self.device):
-                return TeacherBatch(batch, outputs, self._hints.wanted(states) if self._hints else {})
+                return TeacherBatch(batch, outputs, self._hints.wanted(states_in(calls)) if self._hints else {})

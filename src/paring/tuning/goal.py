@@ -74,7 +74,10 @@ class Goal:
     ) -> "Goal":
         if direction not in ("minimize", "maximize", None):
             raise InputError(f"--direction is minimize or maximize; got {direction!r}.")
-        limit, target = (tuple(map(Condition.parse, [it] if isinstance(it, str) else it)) for it in (limits, targets))
+        limit, target = (
+            tuple(map(Condition.parse, [conditions] if isinstance(conditions, str) else conditions))
+            for conditions in (limits, targets)
+        )
         goal = cls(metric, "maximize" if direction == "maximize" else "minimize", limit, target, direction is not None)
         goal.check_direction(metric)
         return goal

@@ -105,5 +105,5 @@ class Results:
             self.space.learn_switches(self.points[[kind < 2 for kind, _ in self.standings]])
 
     def ranks(self) -> Array:
-        places = {it: float(place) for place, it in enumerate(sorted(set(self.standings)))}
-        return np.array([places[it] for it in self.standings])
+        places = {standing: float(place) for place, standing in enumerate(sorted(set(self.standings)))}
+        return np.array([places[standing] for standing in self.standings])

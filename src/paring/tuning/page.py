@@ -49,7 +49,11 @@ def _proposal_lines(results: Results) -> list[list[str]]:
     proposals = [proposal_of(trial) for trial in results.trials]
     lines = []
     for name, is_audit in (("The most promising batch", False), ("A skipped batch, as an audit", True)):
-        some = [at for at, it in enumerate(proposals) if it.get("chance") is not None and it["is_audit"] == is_audit]
+        some = [
+            at
+            for at, proposal in enumerate(proposals)
+            if proposal.get("chance") is not None and proposal["is_audit"] == is_audit
+        ]
         foreseen = sum(proposals[at]["chance"] for at in some)
         lines += [[name, str(len(some)), f"{foreseen:.1f}", str(improved[some].sum())]] if some else []
     return lines
@@ -68,7 +72,7 @@ def _draw_progress(axes: Axes, results: Results) -> None:
 
 
 def _draw_forecasts(axes: Axes, monitor: Monitor) -> None:
-    made = np.array([(at + 1, it.gain) for at, it in enumerate(monitor.forecasts) if it])
+    made = np.array([(at + 1, forecast.gain) for at, forecast in enumerate(monitor.forecasts) if forecast])
     actual = np.array([(at, gain) for at, _, gain in came_true(monitor.scores, monitor.forecasts)]).reshape(-1, 2)
     needed = 100 * monitor.min_gain * HORIZON / monitor.max_trials
     axes.plot(made[:, 0], 100 * made[:, 1], color=BLUE, label="Forecast")

@@ -70,7 +70,7 @@ def importances(space: Space, points: Array, ranks: Array) -> dict[str, float]:
         estimate = _Estimate(Question(space, points, ranks, None, points[:0], None, (0, 0)), generator)
         before = estimate.means(space.settle(first))
         mixed = (space.settle(np.where(alone, second, first)) for alone in np.eye(len(space.axes), dtype=bool))
-        moves = np.array([np.square(estimate.means(it) - before).mean() for it in mixed])
+        moves = np.array([np.square(estimate.means(mixture) - before).mean() for mixture in mixed])
     shares = zip(space.axes, (moves / max(moves.sum(), 1e-300)).tolist(), strict=True)
     return dict(sorted(shares, key=lambda share: -share[1]))
 
@@ -89,7 +89,7 @@ class _Search:
         points = (points if len(points) else self._anywhere(_THOROUGH_DRAW))[:6]
         if not len(points):
             return None
-        new, old = (self._space.features(it)[0] for it in (points, self._tried))
+        new, old = (self._space.features(tried)[0] for tried in (points, self._tried))
         return Proposal(self._space.setting(points[squared_distances(new, old).min(1).argmax()]))
 
     def by_surrogate(self) -> tuple[Proposal | None, KernelParameters]:

@@ -140,7 +140,9 @@ class Search:
         return space.drawn(Draw(self._config.seed, trial.number))
 
     def _begin(self, worker: Worker, trial: FrozenTrial) -> None:
-        medians = {step: float(np.median(it)) for step, it in self._curves.items() if len(it) >= _FEWEST_CURVES}
+        medians = {
+            step: float(np.median(values)) for step, values in self._curves.items() if len(values) >= _FEWEST_CURVES
+        }
         log = None if self._config.remote else self._log(trial)
         fixed = trial.system_attrs.get("fixed_params", {})
         task = Assignment(trial.number, self._config.seed, self._results.goal, planned(trial), fixed, medians, log)

@@ -131,7 +131,7 @@ class Space:
 
     def settle(self, points: Array) -> Array:
         """Any (rows, parameters) of coordinates, as the points that trials would make of them."""
-        points = np.column_stack([axis.snap(it) for axis, it in zip(self.axes.values(), points.T, strict=True)])
+        points = np.column_stack([axis.snap(column) for axis, column in zip(self.axes.values(), points.T, strict=True)])
         for column, (other, off) in self.switches.items():
             points[np.isin(_codes(points[:, other]), off), column] = np.nan
         return points

@@ -34,15 +34,23 @@ class Parameter:
 
 def suggest(parameters: Sequence[Parameter], trial: BaseTrial) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for it in parameters:
-        if it.when and values.get(it.when[0]) not in it.when[1]:
+    for parameter in parameters:
+        if parameter.when and values.get(parameter.when[0]) not in parameter.when[1]:
             continue
-        if it.type == "categorical":
-            values[it.name] = trial.suggest_categorical(it.name, it.choices)
-        elif it.type == "int":
-            values[it.name] = trial.suggest_int(it.name, int(it.low), int(it.high), step=int(it.step or 1), log=it.log)
+        if parameter.type == "categorical":
+            values[parameter.name] = trial.suggest_categorical(parameter.name, parameter.choices)
+        elif parameter.type == "int":
+            values[parameter.name] = trial.suggest_int(
+                parameter.name,
+                int(parameter.low),
+                int(parameter.high),
+                step=int(parameter.step or 1),
+                log=parameter.log,
+            )
         else:
-            values[it.name] = trial.suggest_float(it.name, it.low, it.high, step=it.step, log=it.log)
+            values[parameter.name] = trial.suggest_float(
+                parameter.name, parameter.low, parameter.high, step=parameter.step, log=parameter.log
+            )
     return values
 
 
@@ -65,11 +73,15 @@ def read_space(path: Path) -> list[Parameter]:
         except ValueError as error:
             raise InputError(f"In {path}, {name!r:.80} {error!s:.200}.") from None
     ordered: dict[str, Parameter] = {}
-    while ready := [it for it in left.values() if not it.when or it.when[0] in ordered]:
-        for it in ready:
-            if it.when and (never := [value for value in it.when[1] if not _can_be(ordered[it.when[0]], value)]):
-                raise InputError(f"In {path}, {it.name!r} needs {it.when[0]} to be {never[0]!r}, which it never is.")
-            ordered[it.name] = left.pop(it.name)
+    while ready := [parameter for parameter in left.values() if not parameter.when or parameter.when[0] in ordered]:
+        for parameter in ready:
+            if parameter.when and (
+                never := [value for value in parameter.when[1] if not _can_be(ordered[parameter.when[0]], value)]
+            ):
+                raise InputError(
+                    f"In {path}, {parameter.name!r} needs {parameter.when[0]} to be {never[0]!r}, which it never is."
+                )
+            ordered[parameter.name] = left.pop(parameter.name)
     if left:
         raise InputError(f"In {path}, the `when` of {next(iter(left))!r} names no parameter, or goes in a circle.")
     return list(ordered.values())
@@ -106,11 +118,11 @@ def _parameter(name: str, table: Any) -> Parameter:
     _require(
         all(abs(number) <= _LARGEST for number in numbers), f"needs numbers within {_LARGEST:g} of 0; got {numbers}"
     )
-    whole = all(type(it) is int for it in numbers)
+    whole = all(type(number) is int for number in numbers)
     _require(
         bool(kind) or not whole or numbers != [0, 1], "could be 0 or 1, or all between. Give its type: int or float"
     )
-    _require(kind != "int" or all(it == int(it) for it in numbers), f"is an int, but has {numbers}")
+    _require(kind != "int" or all(number == int(number) for number in numbers), f"is an int, but has {numbers}")
     _require(fields["low"] <= fields["high"], "has a low above its high")
     _require(fields.get("step", 1) > 0, "needs a step above 0")
     is_int = kind == "int" or (kind is None and whole)

@@ -17,7 +17,7 @@ from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
-from paring.errors import InputError, first_line
+from paring.errors import InputError, check_format, first_line
 from paring.tuning.goal import Goal
 from paring.tuning.history import RECORD, record_of
 from paring.tuning.proposal import Proposal
@@ -49,8 +49,7 @@ class Store:
         goal, trials = self._goal, self.study.get_trials(deepcopy=False)
         wanted = json.loads(json.dumps({"metric": goal.metric, "limits": list(map(str, goal.limits)), **program}))
         stored = self._storage.get_study_system_attrs(self._id).get(RECORD)
-        if stored and stored["format"] > FORMAT_VERSION:
-            raise InputError(f"The study has format {stored['format']}; this release reads up to {FORMAT_VERSION}.")
+        check_format("The study", stored["format"] if stored else 0, FORMAT_VERSION)
         scored = any(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in trials)
         before = (stored["setup"] if stored and scored else wanted) | {"direction": self.study.direction.name.lower()}
         now = wanted | {"direction": goal.direction}

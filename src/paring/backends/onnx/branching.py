@@ -19,9 +19,9 @@ def encode_once(model: ir.Model) -> None:
     needed = _ancestors(others, lambda value: value not in stored)
     encoder = _ancestors(stored, lambda _: True) - needed
     moved, build = [node for node in graph if node in encoder], Builder(graph, "first token")
-    given = [ir.val((it.name or "").replace(PRESENT, PAST), ir.DataType.FLOAT, _shape(it)) for it in stored]
+    given = [ir.val((value.name or "").replace(PRESENT, PAST), ir.DataType.FLOAT, _shape(value)) for value in stored]
     graph.inputs.extend(given)
-    first = build.op("Equal", build.op("Size", given[0]), 0)
+    first = build.op("Equal", build.op("Shape", given[0], start=2, end=3), [0])
     copies = [ir.node("Identity", [value]) for value in given]
     branches = [ir.Graph([], [], nodes=nodes, name=name) for name, nodes in (("encoder", []), ("cached", copies))]
     choice = build.node("If", first, outputs=len(stored), then_branch=branches[0], else_branch=branches[1])

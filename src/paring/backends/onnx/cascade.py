@@ -8,22 +8,12 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from paring.backends.onnx.builder import Builder
-from paring.backends.onnx.exporter import Exporter, save
-from paring.backends.onnx.first_stage import first_stage_model
-from paring.ir.cascade import CERTAIN, NO_CHOICE, Cascade, Gate, Stage
-from paring.ir.first_stage import FirstStage
+from paring.ir.cascade import CERTAIN, NO_CHOICE, Cascade, Gate
 
 Inputs = dict[str, ir.Value]
 
 
-def write_stage(exporter: Exporter, stage: Stage, path: Path) -> Path:
-    """One stage by itself."""
-    if isinstance(stage, FirstStage):
-        return save(first_stage_model(stage, list(exporter.example)), path)
-    return exporter.write(stage, path)
-
-
-def write_cascade(cascade: Cascade, stage_files: Sequence[Path], path: Path) -> Path:
+def cascade_model(cascade: Cascade, stage_files: Sequence[Path]) -> ir.Model:
     """It has the inputs and outputs of its last stage's file."""
     models = [ir.load(file) for file in stage_files]
     last = models[-1].graph
@@ -67,7 +57,7 @@ def write_cascade(cascade: Cascade, stage_files: Sequence[Path], path: Path) -> 
     model = ir.Model(graph, ir_version=models[-1].ir_version, producer_name="paring")
     passes.DeduplicateHashedInitializersPass()(model)  # stages can have the same embedding table
     passes.RemoveUnusedNodesPass()(model)
-    return save(model, path)
+    return model
 
 
 def _finish(branch: Builder, result: ir.Value) -> None:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from paring.backends.onnx.builder import RUNTIME_DOMAIN, Builder
+from paring.backends.onnx.formats import kernel, kernel_bits
 from paring.backends.onnx.layers import AnyLayer, accuracy_level, encode, grouped_operands, linear, multiply
 from paring.ir.experts import CLOSED, Experts, Neurons, Router, tie_breaks
-from paring.ir.feed_forward import Branch, FeedForward
 from paring.ir.layers import Linear
 from paring.ir.quantized import QuantizedLayer
 from paring.ir.quantizers import ActivationQuantizer
+from paring.ir.sublayer import Branch, FeedForward
 from paring.serve.routing import Routing
 
 _OFF_LOGIT = np.float32(-1e4)
@@ -23,8 +24,7 @@ _OFF_LOGIT = np.float32(-1e4)
 def activate(build: Builder, neurons: Neurons, values: ir.Value) -> ir.Value:
     """Of (tokens, neurons), or twice as many if they are gated."""
     if neurons.gated:
-        gates, others = (build.op("Slice", values, [start], [2**62], [1], [2]) for start in (0, 1))
-        return build.op("Mul", activate(build, Neurons(neurons.activation), gates), others)
+        return _gated(build, neurons, *(build.op("Slice", values, [start], [2**62], [1], [2]) for start in (0, 1)))
     match neurons.activation:
         case "relu":
             return build.op("Relu", values)
@@ -34,15 +34,31 @@ def activate(build: Builder, neurons: Neurons, values: ir.Value) -> ir.Value:
             return build.op("Gelu", values, approximate="tanh" if name == "gelu_tanh" else "none")
 
 
+def _gated(build: Builder, neurons: Neurons, gates: ir.Value, values: ir.Value) -> ir.Value:
+    return build.op("Mul", activate(build, Neurons(neurons.activation), gates), values)
+
+
+def _dense_neurons(build: Builder, expand: AnyLayer, neurons: Neurons, tokens: ir.Value) -> ir.Value:
+    if not neurons.gated:
+        return activate(build, neurons, linear(build, expand, tokens))
+    gates_first = torch.arange(len(expand.weight)).view(-1, 2).T.flatten()  # two halves are quicker to take apart
+    projected = multiply(build, expand, encode(build, expand, tokens), gates_first)
+    return _gated(build, neurons, *build.node("Split", projected, axis=1, outputs=2, num_outputs=2).outputs)
+
+
 def feed_forward(build: Builder, branch: FeedForward, values: ir.Value, before: ir.Value | None = None) -> ir.Value:
     tokens = build.op("Reshape", values, [-1, branch.expand.weight.shape[1]])
     previous = None
     if before is not None:
-        previous = build.op("Cast", build.op("Reshape", build.op("Gather", before, -1, axis=-1), [-1]), to=7)
+        previous = build.op(
+            "Cast", build.op("Reshape", build.op("Gather", before, -1, axis=-1), [-1]), to=ir.DataType.INT64
+        )
     outputs, best = feed_forward_branch(build, branch, tokens, previous)
     if branch.hands_on:
         assert best
-        outputs = build.op("Concat", outputs, build.op("Cast", build.op("Unsqueeze", best, [1]), to=1), axis=1)
+        outputs = build.op(
+            "Concat", outputs, build.op("Cast", build.op("Unsqueeze", best, [1]), to=ir.DataType.FLOAT), axis=1
+        )
     return build.op("Reshape", outputs, build.op("Concat", build.op("Shape", values, end=-1), [-1], axis=0))
 
 
@@ -53,7 +69,7 @@ def feed_forward_branch(
     experts, neurons = branch.experts, branch.mixer
     assert isinstance(neurons, Neurons)
     if experts is None:
-        return linear(build, branch.project, activate(build, neurons, linear(build, branch.expand, tokens))), None
+        return linear(build, branch.project, _dense_neurons(build, branch.expand, neurons, tokens)), None
     routing = experts.routing
     summary = linear(build, experts.router.summarise, tokens)
     scores = _scores(build, experts.router, routing, summary, previous)
@@ -86,7 +102,7 @@ def can_fuse(branch: Branch) -> bool:
     if not (isinstance(expand, QuantizedLayer) and isinstance(project, QuantizedLayer)):
         return isinstance(expand, Linear) and isinstance(project, Linear)
     precision = expand.precision
-    in_groups = precision.kernel.endswith("groups") and len(project.weight) % (precision.group or 1) == 0
+    in_groups = kernel(precision).endswith("groups") and len(project.weight) % (precision.group or 1) == 0
     return in_groups and precision == project.precision and precision.activation_bits in (8, None)
 
 
@@ -120,7 +136,8 @@ def _highest(build: Builder, scores: ir.Value, blocks: int, count: int, on: floa
     """(tokens, blocks): `on` for the `count` highest of each token, and else `off`."""
     chosen = build.node("TopK", build.op("Add", scores, tie_breaks(blocks)), [count], outputs=2, sorted=0).outputs[1]
     blank, marks = (
-        build.op("Expand", np.float32(it), build.op("Shape", like)) for it, like in ((off, scores), (on, chosen))
+        build.op("Expand", np.float32(filling), build.op("Shape", like))
+        for filling, like in ((off, scores), (on, chosen))
     )
     return build.op("ScatterElements", blank, chosen, marks, axis=1)
 
@@ -145,7 +162,7 @@ def _fused(build: Builder, branch: Branch, experts: Experts, tokens: ir.Value, s
     if isinstance(branch.expand, QuantizedLayer) and isinstance(second, QuantizedLayer):
         precision, width = second.precision, len(branch.project.weight)
         (integers, scales, zeros), (last_integers, last_scales, last_zeros) = (
-            [build.op("Reshape", it, [count, outputs, -1]) for it in grouped_operands(build, layer, some)]
+            [build.op("Reshape", operand, [count, outputs, -1]) for operand in grouped_operands(build, layer, some)]
             for layer, some, outputs in (
                 (branch.expand, rows, routing.size * neurons.reads),
                 (second, slice(None), width),
@@ -164,7 +181,7 @@ def _fused(build: Builder, branch: Branch, experts: Experts, tokens: ir.Value, s
             zeros,
             last_zeros,
         )
-        settings |= {"expert_weight_bits": precision.kernel_bits, "block_size": precision.group}
+        settings |= {"expert_weight_bits": kernel_bits(precision), "block_size": precision.group}
         mean = build.op("QMoE", tokens, logits, *operands, accuracy_level=accuracy_level(precision), **settings)
     else:
         weights = branch.expand.weight[rows].unflatten(0, (count, -1)), second.weight.unflatten(0, (count, -1))

@@ -6,27 +6,30 @@ modules. Every candidate with the same channels then only fills the stand-ins in
 
 import logging
 import warnings
-from dataclasses import astuple
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
-from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from paring.backends.onnx.branching import encode_once
 from paring.backends.onnx.builder import OPSETS, Builder
-from paring.backends.onnx.kernels import emit
+from paring.backends.onnx.cascade import cascade_model
+from paring.backends.onnx.first_stage import first_stage_model
+from paring.backends.onnx.kernels import emit, emit_stack
 from paring.backends.onnx.layers import multiply_by_table
+from paring.backends.onnx.stand_ins import STAND_IN_DOMAIN, StandIn, set_cache_heads
 from paring.errors import InputError, first_line
-from paring.ir.capture.program import Batch, export_program
+from paring.ir.capture.program import export_program
+from paring.ir.cascade import Cascade, Stage
 from paring.ir.embeddings import Embeddings
 from paring.ir.experts import Experts
-from paring.ir.feed_forward import FeedForward
-from paring.ir.layers import Convolution, EmbeddingTable, Linear
-from paring.ir.network import Network
+from paring.ir.first_stage import FirstStage
+from paring.ir.layers import Linear
+from paring.ir.network import Batch, Network
 from paring.ir.quantized import TiedEmbedding
 from paring.ir.stack import Stack
 from paring.serve.prompts import cache_inputs, text_caches
@@ -36,52 +39,26 @@ from paring.tasks.sequences import ANSWER_IDS
 
 # A protocol buffer holds at most 2 GB. Past this, the weights go in a file beside the model.
 EXTERNAL_DATA_BYTES = 1_900_000_000
-_STAND_IN = "paring"
 
 
-class _StandIn(nn.Module):
-    def __init__(self, name: str, part: nn.Module) -> None:
-        super().__init__()
-        self.name = name
-        self.__dict__["part"] = part  # not a child, so that its weights stay out of the skeleton
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        part, shape = self.__dict__["part"], list(inputs[0].shape)
-        if isinstance(part, EmbeddingTable):
-            shape.append(part.weight.shape[1])
-        elif isinstance(part, Linear):
-            shape[-1] = len(part.weight)
-        elif isinstance(part, FeedForward):
-            shape[-1] = len(part.project.weight) + part.hands_on
-        elif isinstance(part, Convolution):
-            axes = zip(shape[2:], part.weight.shape[2:], *astuple(part.form)[:3], strict=True)
-            sizes = [(size + 2 * pad - gap * (reach - 1) - 1) // stride + 1 for size, reach, stride, pad, gap in axes]
-            shape[1:] = len(part.weight), *sizes
-        elif isinstance(part, Embeddings):
-            shape = [*torch.broadcast_shapes(*(ids.shape for ids in inputs)), part.width]
-        elif isinstance(part, Stack):
-            shape[1:] = 1 if part.first_only_from < len(part.layers) else shape[1], part.outer_width
-        return torch.onnx.ops.symbolic(
-            f"{_STAND_IN}::Part", inputs, {"name": self.name}, dtype=torch.float32, shape=shape, version=1
-        )
-
-
-class Exporter:
+class OnnxExporter:
     """Writes any pruned or quantized descendant of one float network."""
 
-    def __init__(self, network: Network, example: Batch, output_name: str) -> None:
+    def __init__(self, network: Network, example: Batch, output_name: str, portable: bool = False) -> None:
         self._network, self.example, self._output_name = network.copy(sharing=network), example, output_name
-        self.portable = False
+        self.portable = portable
         self._skeletons: dict[tuple[int, ...], Any] = {}
 
-    def of(self, network: Network) -> "Exporter":
-        """For a descendant with a graph of its own."""
-        return Exporter(network, self.example, self._output_name)
+    def write_original(self, program: ExportedProgram, path: Path) -> Path:
+        return save(convert(program, list(self.example), self._output_name, self._network.outputs), path, apart=True)
+
+    def write_cascade(self, cascade: Cascade, stage_files: Sequence[Path], path: Path) -> Path:
+        return save(cascade_model(cascade, stage_files), path)
 
     def prepare(self, network: Network) -> Any:
         """The skeleton for a network with these channels. It holds sizes and constants, so each cut needs its own."""
         constants = {name: getattr(network.body, name).cpu() for name in network.coupling.constants}
-        key = (*network.channels.values(), *(hash(it.numpy().tobytes()) for it in constants.values()))
+        key = (*network.channels.values(), *(hash(constant.numpy().tobytes()) for constant in constants.values()))
         if key not in self._skeletons:
             resized = self._network.copy(sharing=self._network)
             resized.resize_channel_groups(network.channels)
@@ -89,31 +66,40 @@ class Exporter:
             for name, constant in constants.items():
                 setattr(skeleton, name, constant)
             for name in {node.target for node in skeleton.graph.find_nodes(op="call_module")}:
-                setattr(skeleton, name, _StandIn(name, skeleton.get_submodule(name)))
+                setattr(skeleton, name, StandIn(name, skeleton.get_submodule(name)))
+            resized.cpu()  # only now, when it shares no weights
             model = convert(export_program(skeleton, example), list(example), self._output_name, network.outputs)
             self._skeletons[key] = ir.to_proto(model)
         return self._skeletons[key]
 
-    def write(self, network: Network, path: Path) -> Path:
+    def write(self, model: Stage, path: Path) -> Path:
+        return save(
+            first_stage_model(model, list(self.example)) if isinstance(model, FirstStage) else self._filled(model), path
+        )
+
+    def _filled(self, network: Network) -> ir.Model:
         model = ir.serde.deserialize_model(self.prepare(network))
         tied = [network.get_submodule(path) for path in network.ties().values()]
         for index, node in enumerate(list(model.graph)):
-            if node.domain == _STAND_IN:
+            if node.domain == STAND_IN_DOMAIN:
                 name = node.attributes["name"].as_string()
                 build = Builder(model.graph, str(index), before=node, portable=self.portable)
                 inputs = [value for value in node.inputs if value is not None]
                 part = network.body.get_submodule(name)
-                result = (
-                    multiply_by_table(build, part, inputs[0])
-                    if isinstance(part, Linear) and part in tied
-                    else emit(build, part, inputs)
-                )
-                (old,) = node.outputs
-                result.name, result.type = old.name, old.type
-                result.shape = None if isinstance(part, Embeddings) else old.shape  # folding narrows them
-                old.replace_all_uses_with(result, replace_graph_outputs=True)
+                if isinstance(part, Stack):
+                    results = emit_stack(build, part, inputs)
+                elif isinstance(part, Linear) and part in tied:
+                    results = [multiply_by_table(build, part, inputs[0])]
+                else:
+                    results = [emit(build, part, inputs)]
+                for old, result in zip(node.outputs, results, strict=True):
+                    result.name, result.type = old.name, old.type
+                    result.shape = None if isinstance(part, Embeddings) else old.shape  # folding narrows them
+                    old.replace_all_uses_with(result, replace_graph_outputs=True)
+                if isinstance(part, Stack):
+                    set_cache_heads(part, inputs, results[1:])
                 model.graph.remove(node, safe=True)
-        model.opset_imports.pop(_STAND_IN, None)
+        model.opset_imports.pop(STAND_IN_DOMAIN, None)
         model.opset_imports.update({"": OPSETS[""]} if self.portable else OPSETS)
         passes.RemoveUnusedNodesPass()(model)
         parts = [node.target for node in network.body.graph.find_nodes(op="call_module")]
@@ -121,10 +107,10 @@ class Exporter:
         if (
             len(set(parts)) < len(parts)
             or tied
-            or any(isinstance(it, TiedEmbedding | Experts) for it in network.modules())
+            or any(isinstance(module, TiedEmbedding | Experts) for module in network.modules())
         ):
             passes.DeduplicateHashedInitializersPass()(model)
-        return save(model, path)
+        return model
 
 
 def convert(program: ExportedProgram, input_names: list[str], output_name: str, outputs: Outputs | None) -> ir.Model:

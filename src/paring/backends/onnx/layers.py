@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from paring.backends.onnx import activations
 from paring.backends.onnx.builder import RUNTIME_DOMAIN, Builder
+from paring.backends.onnx.formats import kernel, kernel_bits
 from paring.backends.onnx.packing import float_weight, integer_bytes, nibble_pairs, shift
 from paring.ir.layers import Add, Layer, Window
 from paring.ir.quantized import QuantizedAdd, QuantizedLayer, TiedEmbedding
@@ -17,6 +18,7 @@ from paring.ir.quantizers import in_groups, to_nibbles
 from paring.serve.precision import Precision
 
 AnyLayer = Layer | QuantizedLayer
+Rows = slice | Tensor  # of a weight
 _ALL = slice(None)
 _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4  # MatMulNBits' levels of accuracy
 
@@ -36,12 +38,12 @@ def encode(build: Builder, layer: AnyLayer, values: ir.Value) -> ir.Value:
     )
 
 
-def multiply(build: Builder, layer: AnyLayer, encoded: ir.Value, outputs: slice = _ALL) -> ir.Value:
+def multiply(build: Builder, layer: AnyLayer, encoded: ir.Value, outputs: Rows = _ALL) -> ir.Value:
     """A linear layer's `outputs`, in float."""
     bias = layer.bias[outputs]
     if not isinstance(layer, QuantizedLayer):
         return build.op("Add", build.op("MatMul", encoded, float_weight(build, layer.weight[outputs].T)), bias)
-    if layer.precision.kernel == "float":
+    if kernel(layer.precision) == "float":
         return build.op(
             "Add", build.op("MatMul", encoded, build.op("Transpose", _widened(build, layer, outputs))), bias
         )
@@ -51,7 +53,7 @@ def multiply(build: Builder, layer: AnyLayer, encoded: ir.Value, outputs: slice 
 
 
 def _in_integers(
-    build: Builder, layer: QuantizedLayer, integers: ir.Value, outputs: slice, bias: Tensor | None
+    build: Builder, layer: QuantizedLayer, integers: ir.Value, outputs: Rows, bias: Tensor | None
 ) -> ir.Value:
     assert layer.input
     scale, zero = activations.scale_and_zero(layer.input)
@@ -84,7 +86,7 @@ def _steps(build: Builder, layer: QuantizedLayer, integers: Tensor) -> ir.Value:
     return build.op("Sub", build.op("Cast", whole, to=ir.DataType.INT8), np.int8(zero))
 
 
-def _scales(build: Builder, layer: QuantizedLayer, outputs: slice) -> ir.Value:
+def _scales(build: Builder, layer: QuantizedLayer, outputs: Rows) -> ir.Value:
     """(outputs, groups): what one of the kernel's steps is worth."""
     scales = (layer.scale()[outputs] / layer.precision.split).cpu().numpy()
     if not layer.precision.group:
@@ -92,11 +94,11 @@ def _scales(build: Builder, layer: QuantizedLayer, outputs: slice) -> ir.Value:
     return build.op("Cast", scales.astype(ir.DataType.BFLOAT16.numpy()), to=ir.DataType.FLOAT)
 
 
-def _zeros(layer: QuantizedLayer, outputs: slice) -> Tensor:
+def _zeros(layer: QuantizedLayer, outputs: Rows) -> Tensor:
     return (layer.zero[outputs] * layer.precision.split).to(torch.uint8)
 
 
-def _grouped_integers(build: Builder, layer: QuantizedLayer, outputs: slice) -> ir.Value:
+def _grouped_integers(build: Builder, layer: QuantizedLayer, outputs: Rows) -> ir.Value:
     """(outputs, groups, bytes), in steps. Up to 4 bits, a byte holds two."""
     precision = layer.precision
     integers = in_groups(layer.weight[outputs].flatten(1), precision.group)
@@ -105,10 +107,10 @@ def _grouped_integers(build: Builder, layer: QuantizedLayer, outputs: slice) -> 
     return shift(build, nibble_pairs(build, integers, precision.stored_bits), precision.split - 1, "LEFT")
 
 
-def grouped_operands(build: Builder, layer: QuantizedLayer, outputs: slice) -> list[ir.Value]:
+def grouped_operands(build: Builder, layer: QuantizedLayer, outputs: Rows) -> list[ir.Value]:
     """The integers, scales and zeros, as the kernels for groups take them."""
     zeros = _zeros(layer, outputs)
-    zeros = to_nibbles(zeros) if layer.precision.kernel_bits == 4 else zeros
+    zeros = to_nibbles(zeros) if kernel_bits(layer.precision) == 4 else zeros
     return [_grouped_integers(build, layer, outputs), _scales(build, layer, outputs), build.constant(zeros)]
 
 
@@ -116,7 +118,7 @@ def accuracy_level(precision: Precision) -> int:
     return _INT8_ACTIVATIONS if precision.activation_bits == 8 else _FLOAT_ACTIVATIONS
 
 
-def _in_groups(build: Builder, layer: QuantizedLayer, values: ir.Value, outputs: slice) -> ir.Value:
+def _in_groups(build: Builder, layer: QuantizedLayer, values: ir.Value, outputs: Rows) -> ir.Value:
     precision, bias = layer.precision, layer.bias[outputs]
     return build.op(
         "MatMulNBits",
@@ -127,13 +129,13 @@ def _in_groups(build: Builder, layer: QuantizedLayer, values: ir.Value, outputs:
         domain=RUNTIME_DOMAIN,
         K=layer.weight.shape[1],
         N=len(bias),
-        bits=precision.kernel_bits,
+        bits=kernel_bits(precision),
         block_size=precision.group,
         accuracy_level=accuracy_level(precision),
     )
 
 
-def _widened(build: Builder, layer: QuantizedLayer, outputs: slice = _ALL, ids: ir.Value | None = None) -> ir.Value:
+def _widened(build: Builder, layer: QuantizedLayer, outputs: Rows = _ALL, ids: ir.Value | None = None) -> ir.Value:
     """The weight's rows in float: (outputs, inputs), or (*ids, inputs)."""
     parts = [
         _grouped_integers(build, layer, outputs),

@@ -19,8 +19,8 @@ def float_weight(build: Builder, weight: Tensor) -> ir.Value:
     bits, values = without_zeros(weight)
     present = build.op("BitwiseAnd", bits[:, None], np.uint8(128) >> np.arange(8, dtype=np.uint8))
     present = build.op("Reshape", build.op("Min", build.op("Cast", present, to=ir.DataType.INT32), np.int32(1)), [-1])
-    places = build.op("Mul", build.op("CumSum", present, 0), present)
-    return _shaped_like(build, build.op("Gather", functional.pad(values, (1, 0)), places), weight)
+    positions = build.op("Mul", build.op("CumSum", present, 0), present)
+    return _shaped_like(build, build.op("Gather", functional.pad(values, (1, 0)), positions), weight)
 
 
 def nibble_pairs(build: Builder, integers: Tensor, bits: int) -> ir.Value:
@@ -37,8 +37,8 @@ def integer_bytes(build: Builder, integers: Tensor, bits: int) -> ir.Value:
     return _shaped_like(build, build.op("Concat", *halves, axis=0), integers)
 
 
-def shift(build: Builder, values: ir.Value, places: int | list[list[int]], direction: str) -> ir.Value:
-    return build.op("BitShift", values, np.array(places, np.uint8), direction=direction) if places else values
+def shift(build: Builder, values: ir.Value, positions: int | list[list[int]], direction: str) -> ir.Value:
+    return build.op("BitShift", values, np.array(positions, np.uint8), direction=direction) if positions else values
 
 
 def _lanes(build: Builder, content: Tensor, bits: int, lane: int) -> ir.Value:
@@ -52,12 +52,12 @@ def _lanes(build: Builder, content: Tensor, bits: int, lane: int) -> ir.Value:
     rows = _in_rows(content, lane)
     stored = rows[:bits].clone()
     for bit in range(bits):
-        for place in range(bits, lane):
-            stored[bit] |= (rows[place] >> bit & lowest) << place
-    packed, places = build.constant(stored), [[place] for place in range(bits, lane)]
+        for position in range(bits, lane):
+            stored[bit] |= (rows[position] >> bit & lowest) << position
+    packed, positions = build.constant(stored), [[position] for position in range(bits, lane)]
 
     def bit_of_the_others(bit: int) -> ir.Value:
-        found = shift(build, build.op("Gather", packed, [bit]), places, "RIGHT")
+        found = shift(build, build.op("Gather", packed, [bit]), positions, "RIGHT")
         return shift(build, build.op("BitwiseAnd", found, np.uint8(lowest)), bit, "LEFT")
 
     kept = build.op("BitwiseAnd", packed, np.uint8(lowest * (2**bits - 1)))

@@ -1,15 +1,13 @@
 """Timing this machine's kernels in ONNX Runtime, over a range of sizes."""
 
 import math
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from paring.backends.latency_table import KINDS, Kind, LatencyTable, Timing, Work
+from paring.backends.latency_table import KINDS, LatencyTable, Timing, Work, profiled_sizes
 from paring.backends.onnx.builder import RUNTIME_DOMAIN, Builder
 from paring.options import Options
 from paring.report.measurements import describe_machine
@@ -17,7 +15,6 @@ from paring.serve.session import Feed, Session
 from paring.serve.timing import time_in_turns
 
 _COPIES = 4  # in a row, so that a kernel stands out from the call and from changes of layout
-_MOST_MULTIPLICATIONS = 2e8
 _SECONDS_EACH = 0.15
 _SCALE, _ZERO = np.float32(0.05), np.uint8(0)
 
@@ -33,25 +30,17 @@ def profile(*, serve_threads: int | None = Options.serve_threads) -> LatencyTabl
 def time_kernels(works: Iterable[Work], threads: int | None, seconds: float) -> list[float]:
     """The milliseconds of each, timed for `seconds`."""
     times = []
-    with tempfile.TemporaryDirectory(prefix="paring-") as folder:
-        for work in works:
-            model, feed = _chain(work)
-            ir.save(model, file := Path(folder) / "kernel.onnx")
-            times.append(
-                time_in_turns({work: Session(file, threads)}, [feed], seconds, turn=3)[work].median_ms / _COPIES
-            )
+    for work in works:
+        model, feed = _chain(work)
+        times.append(
+            time_in_turns({work: session_of(model, threads)}, [feed], seconds, turn=3)[work].median_ms / _COPIES
+        )
     return times
 
 
-def profiled_sizes(kind: Kind, integer: bool) -> Iterator[Work]:
-    if kind == "matrix":
-        sizes = product((1, 16, 64, 512), (64, 256, 768), [1])
-    else:
-        sizes = product((4**2, 14**2, 48**2), (16, 64, 256), [9] if kind == "depthwise" else [1, 9])
-    for places, width, taps in sizes:
-        work = Work(kind, integer, places, 1 if kind == "depthwise" else width, width, taps)
-        if work.amounts()[1] <= _MOST_MULTIPLICATIONS:
-            yield work
+def session_of(model: ir.Model, threads: int | None) -> Session:
+    """Of a small graph that is only timed."""
+    return Session(ir.to_proto(model).SerializeToString(), threads, takes_turns=True)
 
 
 def _chain(work: Work) -> tuple[ir.Model, Feed]:

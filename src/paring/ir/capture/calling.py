@@ -14,9 +14,10 @@ from paring.tasks.outputs import Outputs
 
 def parameter_names(model: nn.Module, required: bool = False) -> list[str]:
     return [
-        it.name
-        for it in inspect.signature(model.forward).parameters.values()
-        if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY) and (it.default is it.empty or not required)
+        parameter.name
+        for parameter in inspect.signature(model.forward).parameters.values()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        and (parameter.default is parameter.empty or not required)
     ]
 
 
@@ -24,7 +25,7 @@ def call(model: nn.Module, inputs: dict[str, Tensor]) -> Any:
     """By name, or in order if the forward knows none of the names. "a.b" is entry b of the dict or tuple a."""
     known, given = parameter_names(model), dict[str, Any](inputs)
     for parameter in known:
-        if entries := {it.partition(".")[2]: given.pop(it) for it in inputs if it.startswith(f"{parameter}.")}:
+        if entries := {name.partition(".")[2]: given.pop(name) for name in inputs if name.startswith(f"{parameter}.")}:
             given[parameter] = tuple(entries.values()) if all(map(str.isdigit, entries)) else entries
     if not given.keys() & known:
         return model(*given.values())
@@ -33,7 +34,7 @@ def call(model: nn.Module, inputs: dict[str, Tensor]) -> Any:
 
 
 def tensors_in(output: Any) -> dict[str, Tensor]:
-    """The tensors of a forward's result, named by their keys or places."""
+    """The tensors of a forward's result, named by their keys or positions."""
     found = {}
     for path, leaf in tree_flatten_with_path(dict(output) if isinstance(output, Mapping) else output)[0]:
         steps = (getattr(step, "key", getattr(step, "name", f"output_{getattr(step, 'idx', 0)}")) for step in path)
@@ -71,12 +72,12 @@ class Flat(nn.Module):
         return [name for name in found if name not in self._kept(found)]
 
     def _kept(self, found: Mapping[str, Tensor]) -> tuple[str, ...]:
-        if self.outputs and self.outputs.names[1:]:
+        if self.outputs and found.keys() >= set(self.outputs.names):
             return self.outputs.names
         return (
             ("logits",)
             if "logits" in found
-            else tuple(name for name, it in found.items() if it.is_floating_point() and it.ndim)[:1]
+            else tuple(name for name, tensor in found.items() if tensor.is_floating_point() and tensor.ndim)[:1]
         )
 
     def first(self, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from paring.ir.channels import Coupling, Layout, length
-from paring.ir.decoding import Attention, RmsNorm, Rotary
-from paring.ir.layers import Add, Convolution, Layer
+from paring.ir.layers import Add, Convolution, Layer, RmsNorm
 from paring.ir.trace import Trace, argument, data_users, operator
 
 # Besides those that torch marks as pointwise.
-_POINTWISE = {"contiguous", "clone", "alias", "to", "_to_copy", "expand_as", "type_as", "softplus", "mish", "square"}
-_POINTWISE |= {"relu6", "hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "elu", "celu", "selu", "gelu", "silu"}
+POINTWISE = {"contiguous", "clone", "alias", "to", "_to_copy", "expand_as", "type_as", "softplus", "mish", "square"}
+POINTWISE |= {"relu6", "hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "elu", "celu", "selu", "gelu", "silu"}
 _BY_CHANNEL = {"batch_norm", "_native_batch_norm_legit_no_training", "prelu"}
 _RESHAPES = {"reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _ALONG_AN_AXIS = {"mean", "sum", "amax", "amin", "softmax", "_softmax", "log_softmax", "select", "slice"}
@@ -35,13 +34,13 @@ class _Along:
 
 def find_coupling(body: fx.GraphModule, example: list[Tensor]) -> tuple[Coupling, dict[str, int]]:
     """The coupling, and each channel group's number of channels."""
-    walk = _Walk(body, Trace(body, example))
+    follower = _Follower(body, Trace(body, example))
     for node in body.graph.nodes:
-        walk.visit(node)
-    return walk.finish()
+        follower.visit(node)
+    return follower.finish()
 
 
-class _Walk:
+class _Follower:
     def __init__(self, body: fx.GraphModule, trace: Trace) -> None:
         self._body, self._trace = body, trace
         self._calls = Counter(node.target for node in body.graph.find_nodes(op="call_module"))
@@ -54,7 +53,7 @@ class _Walk:
 
     def visit(self, node: fx.Node) -> None:
         part = self._body.get_submodule(str(node.target)) if node.op == "call_module" else None
-        given = [it for it in node.all_input_nodes if it in self._along]
+        given = [source for source in node.all_input_nodes if source in self._along]
         along: _Along | None
         if isinstance(part, Layer) and self._calls[node.target] == 1:
             along = self._layer(node, part)
@@ -86,7 +85,6 @@ class _Walk:
             {name: (axis, renamed(layout)) for name, (axis, layout) in found.constants.items()},
             {name: (index, renamed(layout)) for name, (index, layout) in found.shapes.items()},
             {name: (axis, list(map(renamed, layouts))) for name, (axis, layouts) in found.splits.items()},
-            {name: renamed(layout) for name, layout in found.attentions.items()},
         )
         return coupling, {name: width for name, width in self._widths.items() if name not in self._joined}
 
@@ -142,23 +140,31 @@ class _Walk:
         self._pin(*others)
         if along is None or along.axis == self._trace[first].ndim - 1:
             return None
-        if isinstance(part, Attention) and along.axis == 1 and len(along.layout) == 1:
-            # The heads of keys and values are in the cache, and stay. Each keeps as many heads of queries.
-            self._rules.append((along.layout[0][0], 1, part.heads // part.sharing))
-            self._found.attentions[str(node.target)] = along.layout
-            return along
-        return along if isinstance(part, RmsNorm) or (isinstance(part, Rotary) and along.axis == 1) else None
+        return along if isinstance(part, RmsNorm) else None
+
+    def _attention(self, node: fx.Node) -> _Along | None:
+        query, key, *others = node.all_input_nodes
+        axes = {self._along[operand].axis for operand in node.all_input_nodes if operand in self._along}
+        if axes != {1} or self._trace[node].ndim != 4:
+            return None
+        if not argument(node, "enable_gqa"):
+            return self._pointwise(node)
+        # The heads of keys and values stay, and each keeps as many heads of queries.
+        self._pin(key, *others)
+        if (along := self._along.get(query)) is None or len(along.layout) > 1:
+            return None
+        self._rules.append((along.layout[0][0], 1, self._trace[key].shape[1]))
+        return along
 
     def _through(self, node: fx.Node) -> _Along | None:
         name, source = operator(node), node.all_input_nodes[0]
         if name == "cat":
             return self._concatenated(node)
         if name == "scaled_dot_product_attention":
-            axes = {self._along[it].axis for it in node.all_input_nodes if it in self._along}
-            return self._pointwise(node) if axes == {1} and self._trace[node].ndim == 4 else None
-        if name in _POINTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+            return self._attention(node)
+        if name in POINTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ()):
             return self._pointwise(node)
-        if not (along := self._along.get(source)) or any(it in self._along for it in node.all_input_nodes[1:]):
+        if not (along := self._along.get(source)) or any(other in self._along for other in node.all_input_nodes[1:]):
             return None
         if node.target is getitem:
             pieces = self._found.splits.get(source.name)
@@ -168,8 +174,8 @@ class _Walk:
         if name in _RESHAPES or name == "expand":
             return self._reshaped(node, along)
         if name in _BY_CHANNEL and along.axis == 1:
-            stored = [it for it in node.all_input_nodes[1:] if self._trace[it].numel() > 1]
-            return along if all(self._constant(it, 0, along.layout) for it in stored) else None
+            stored = [other for other in node.all_input_nodes[1:] if self._trace[other].numel() > 1]
+            return along if all(self._constant(constant, 0, along.layout) for constant in stored) else None
         return self._moved(node, along)
 
     def _moved(self, node: fx.Node, along: _Along) -> _Along | None:
@@ -179,7 +185,7 @@ class _Walk:
         if name == "permute":
             return replace(along, axis=[axis % axes for axis in argument(node, "dims")].index(along.axis))
         if name == "transpose":
-            one, other = (self._axis(node, source, it) for it in ("dim0", "dim1"))
+            one, other = (self._axis(node, source, side) for side in ("dim0", "dim1"))
             return replace(along, axis={one: other, other: one}.get(along.axis, along.axis))
         if name in _ALONG_AN_AXIS and node.args[1:2] not in ((), (None,), ([],)):
             used = (torch.tensor(argument(node, "dim")).flatten() % axes).tolist()
@@ -198,8 +204,12 @@ class _Walk:
 
     def _pointwise(self, node: fx.Node) -> _Along | None:
         trace = self._trace
-        operands = [it for it in node.all_input_nodes if trace.shape(it)]
-        wide = [it for it in operands if it in self._along and trace[it].shape[self._along[it].axis] > 1]
+        operands = [operand for operand in node.all_input_nodes if trace.shape(operand)]
+        wide = [
+            operand
+            for operand in operands
+            if operand in self._along and trace[operand].shape[self._along[operand].axis] > 1
+        ]
         if not wide:
             return None
         layout, back = self._along[wide[0]].layout, self._along[wide[0]].axis - trace[wide[0]].ndim
@@ -224,13 +234,13 @@ class _Walk:
 
     def _concatenated(self, node: fx.Node) -> _Along | None:
         pieces = argument(node, "tensors")
-        axis = next(self._along[it].axis for it in pieces if it in self._along)
-        if any(self._trace[it].ndim != self._trace[node].ndim for it in pieces):
+        axis = next(self._along[piece].axis for piece in pieces if piece in self._along)
+        if any(self._trace[piece].ndim != self._trace[node].ndim for piece in pieces):
             return None
-        layouts = [self._layout(it, axis) for it in pieces]
+        layouts = [self._layout(piece, axis) for piece in pieces]
         if self._axis(node, node) == axis:
             return _Along(axis, sum(layouts, ()))
-        return _Along(axis, layouts[0]) if all(self._join(layouts[0], it) for it in layouts) else None
+        return _Along(axis, layouts[0]) if all(self._join(layouts[0], layout) for layout in layouts) else None
 
     def _split(self, node: fx.Node, along: _Along) -> _Along | None:
         if self._axis(node, node.all_input_nodes[0]) != along.axis:

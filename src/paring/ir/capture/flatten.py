@@ -42,7 +42,7 @@ def flatten(program: ExportedProgram) -> fx.GraphModule:
         elif _does_nothing(node):
             copies[node] = copies[node.all_input_nodes[0]]
         elif operands := _as_linear(node):
-            source, weight, bias = (it and copies[it] for it in operands)
+            source, weight, bias = (operand and copies[operand] for operand in operands)
             transposed = graph.call_function(_aten.t.default, (weight,))
             copies[node] = graph.call_function(_aten.linear.default, (source, transposed, bias))
         elif not operator(node).startswith(("_assert", "sym_constrain")):
@@ -50,7 +50,24 @@ def flatten(program: ExportedProgram) -> fx.GraphModule:
             copies[node].meta = {}
             if node.target == _aten.view.default:  # Paring's parts lay their outputs out in their own way
                 copies[node].target = _aten.reshape.default
+            if operator(node) == "scaled_dot_product_attention":
+                _share_heads(node, copies)
     return fx.GraphModule(root, graph)
+
+
+def _share_heads(attention: fx.Node, copies: dict[fx.Node, Any]) -> None:
+    """Where each head of keys and values is repeated for several heads of queries, have attention share it."""
+    for position, name in enumerate(("key", "value"), 1):
+        steps = [argument(attention, name)]
+        while operator(steps[-1]) in ("reshape", "_unsafe_view", "clone", "expand", "slice"):
+            steps.append(steps[-1].all_input_nodes[0])
+        repeats = any(operator(step) == "expand" for step in steps) and operator(steps[-1]) == "unsqueeze"
+        if repeats and steps[-1].args[1] == 2 and (source := steps[-1].all_input_nodes[0]).meta["val"].ndim == 4:
+            copies[attention].update_arg(position, copies[source])
+            copies[attention].update_kwarg("enable_gqa", True)
+            for unused in dict.fromkeys(map(copies.__getitem__, steps)):
+                if not unused.users:
+                    unused.graph.erase_node(unused)
 
 
 def _does_nothing(node: fx.Node) -> bool:

@@ -1,7 +1,7 @@
 """A torch module to a `Network` that is checked to give the same answers."""
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,14 +14,12 @@ from paring.errors import InputError, first_line
 from paring.ir.capture.calling import Flat
 from paring.ir.capture.flatten import flatten
 from paring.ir.capture.lift import lift
-from paring.ir.channels import Coupling, gathered, keep_channels, places, remade, ungrouped
-from paring.ir.network import Network
+from paring.ir.channels import Coupling, gathered, keep_channels, positions, remade, ungrouped
+from paring.ir.network import Batch, Network
 from paring.ir.trace import same_values
 from paring.serve.prompts import cache_inputs
 from paring.tasks.outputs import Outputs
 from paring.tasks.task import Task
-
-Batch = dict[str, Tensor]
 
 _CHECKED_LENGTHS = (2, 30, 120, 500)
 
@@ -80,9 +78,9 @@ def capture(
 
 
 @torch.no_grad()
-def recapture(model: nn.Module, example: Batch, sublayers: list[str], outputs: Outputs | None = None) -> Network:
+def recapture(model: nn.Module, example: Batch, parts: Collection[str], outputs: Outputs | None = None) -> Network:
     """The structure that `capture` found earlier, in a model whose weights needn't be the same."""
-    network = lift(flatten(export_program(Flat(model, list(example), outputs), example)), example, sublayers)
+    network = lift(flatten(export_program(Flat(model, list(example), outputs), example)), example, parts)
     network.outputs = outputs
     return network
 
@@ -92,11 +90,13 @@ def _cuts_cleanly(network: Network, example: Batch) -> bool:
     if not network.channel_groups():
         return True
     cut, silenced = network.copy(sharing=network), network.copy(sharing=network)
-    kept = {it.name: it.first_channels((it.units - it.parts) * it.size) for it in network.channel_groups()}
+    kept = {
+        group.name: group.first_channels((group.units - group.parts) * group.size) for group in network.channel_groups()
+    }
     for name, layout in network.coupling.readers.items():
         if kept.keys() & dict(layout):
             layer = getattr(network.body, name)
-            weight, read = ungrouped(layer.weight, layer.form.groups), places(layout, network.channels, kept)
+            weight, read = ungrouped(layer.weight, layer.form.groups), positions(layout, network.channels, kept)
             weight = torch.zeros_like(weight).index_copy_(1, read, weight[:, read])
             setattr(silenced.body, name, remade(layer, gathered(weight, layer.form.groups), layer.bias))
     keep_channels(cut.body, network.coupling, kept)

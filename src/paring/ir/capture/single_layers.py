@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from operator import getitem
 
 import torch
 from torch import Tensor, fx, nn
 
-from paring.ir.capture.sublayers import is_constant, is_linear, read_linear, weight_origins
-from paring.ir.layers import Add, Convolution, EmbeddingTable, Linear, Window
+from paring.ir.capture.weights import find_norm, is_constant, is_linear, read_linear, weight_origins
+from paring.ir.layers import Add, Convolution, EmbeddingTable, Linear, RmsNorm, Window
 from paring.ir.trace import Trace, argument, data_users, operator
 
 _PREFIXES: dict[type[nn.Module], str] = {Linear: "linear", Convolution: "convolution", EmbeddingTable: "table"}
@@ -26,6 +27,11 @@ def replace(body: fx.GraphModule, node: fx.Node, name: str, part: nn.Module, inp
     return call
 
 
+def drop_unused(graph: fx.Graph) -> None:
+    # torch would keep unused attention, which it takes to be random.
+    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+
+
 def _replace_weighted(body: fx.GraphModule, node: fx.Node, last: fx.Node, part: nn.Module, source: str) -> fx.Node:
     """Parts are named after their weights, so a layer that runs twice stays one part."""
     weight, origin = argument(node, "weight"), weight_origins(node)[0].meta["name"]
@@ -35,6 +41,14 @@ def _replace_weighted(body: fx.GraphModule, node: fx.Node, last: fx.Node, part: 
     call = replace(body, last, name if alone else f"{name}_{node.name}", part, (argument(node, source),))
     call.meta["name"] = origin
     return call
+
+
+def lift_rms_norms(body: fx.GraphModule, trace: Trace, only: Collection[str] | None) -> None:
+    """As several operators, they would take longer than their work. The last come first, while all values are known."""
+    for node in reversed(list(body.graph.nodes)):
+        name = f"rmsnorm_{node.name}"
+        if (only is None or name in only) and (found := find_norm(trace, node)) and isinstance(found.norm, RmsNorm):
+            replace(body, node, name, found.norm, (found.source,))
 
 
 def lift_tables(body: fx.GraphModule, trace: Trace) -> None:
@@ -50,17 +64,16 @@ def lift_linear_layers(body: fx.GraphModule, trace: Trace) -> None:
         shared = any(len(origin.users) > 1 for origin in weight_origins(node))
         siblings[node if shared else argument(node, "input"), shared].append(node)
     for nodes in siblings.values():
-        layers = [read_linear(trace, node) for node in nodes]
-        if len(nodes) == 1:
-            _replace_weighted(body, nodes[0], nodes[0], layers[0], "input")
-            continue
-        joined = Linear(torch.cat([it.weight for it in layers]), torch.cat([it.bias for it in layers]))
         readers = [list(node.users) for node in nodes]
-        call = _replace_weighted(body, nodes[0], nodes[0], joined, "input")
-        call.meta["name"] += "".join(f", {weight_origins(it)[0].meta['name'].rpartition('.')[2]}" for it in nodes[1:])
+        call = _replace_weighted(body, nodes[0], nodes[0], read_linear(trace, *nodes), "input")
+        if len(nodes) == 1:
+            continue
+        call.meta["name"] += "".join(
+            f", {weight_origins(sibling)[0].meta['name'].rpartition('.')[2]}" for sibling in nodes[1:]
+        )
         with body.graph.inserting_before(call.next):
             split = body.graph.call_function(
-                torch.ops.aten.split_with_sizes.default, (call, [len(it.weight) for it in layers], -1)
+                torch.ops.aten.split_with_sizes.default, (call, [trace[node].shape[-1] for node in nodes], -1)
             )
             for index, (node, users) in enumerate(zip([call, *nodes[1:]], readers, strict=True)):
                 piece = body.graph.call_function(getitem, (split, index))
@@ -121,7 +134,7 @@ def _read_convolution(trace: Trace, node: fx.Node) -> tuple[Convolution, fx.Node
 
 def _read_batch_norm(trace: Trace, node: fx.Node) -> tuple[Tensor, Tensor]:
     weight, bias = (
-        trace[it] if (it := argument(node, name)) else usual for name, usual in (("weight", 1), ("bias", 0))
+        trace[stored] if (stored := argument(node, name)) else usual for name, usual in (("weight", 1), ("bias", 0))
     )
     gain = weight / (trace[argument(node, "running_var")] + argument(node, "eps")).sqrt()
     return gain, bias - gain * trace[argument(node, "running_mean")]

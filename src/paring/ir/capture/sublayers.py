@@ -1,33 +1,22 @@
 """Finding residual sublayers by data flow. A find counts only if its rebuilt form gives the same values."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import permutations
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from paring.ir.capture.mixers import ATTENTION_CORES, find_activation, find_heads
+from paring.ir.attention import Attention
+from paring.ir.capture.attention import ATTENTION_CORES, FoundAttention, find_attention
+from paring.ir.capture.feed_forward import find_neurons
+from paring.ir.capture.weights import FoundNorm, find_norm, is_constant, is_linear, read_linear, weight_origins
 from paring.ir.experts import Neurons
 from paring.ir.layers import Linear
-from paring.ir.stack import Heads, Stack, Sublayer
-from paring.ir.trace import (
-    Trace,
-    argument,
-    before_layout,
-    data_inputs,
-    data_users,
-    operator,
-    reachable,
-    same_values,
-)
-
-
-@dataclass(frozen=True)
-class Mask:
-    """The node that tells real tokens from padding."""
-
-    node: fx.Node
-    marks_padding: bool
+from paring.ir.recording import recording
+from paring.ir.stack import Padding, Stack
+from paring.ir.sublayer import Sublayer
+from paring.ir.trace import Trace, before_layout, data_inputs, data_users, operator, reachable, same_values
 
 
 @dataclass(frozen=True)
@@ -38,39 +27,21 @@ class Found:
     start: fx.Node
     end: fx.Node
     nodes: set[fx.Node]
-    mask: Mask | None
+    new_cache: list[fx.Node]
+    padding: Padding | None = None
 
 
 @dataclass(frozen=True)
-class _Branch:
-    """start -> [norm] -> expands -> region -> project -> + start -> [norm] = end"""
+class _Residual:
+    """start -> [norm] -> expands -> region -> project -> [norm or gain] = added -> + start -> [norm] = end"""
 
     start: fx.Node
-    norm_before: fx.Node | None
     expands: list[fx.Node]
     region: set[fx.Node]
     project: fx.Node
-    norm_after: fx.Node | None
+    added: fx.Node
     end: fx.Node
-
-
-def is_constant(node: fx.Node) -> bool:
-    return all(origin.op != "placeholder" for origin in reachable([node], lambda n: n.all_input_nodes))
-
-
-def is_linear(node: fx.Node) -> bool:
-    """A layer with fixed weights."""
-    return operator(node) == "linear" and all(map(is_constant, node.all_input_nodes[1:])) and bool(weight_origins(node))
-
-
-def weight_origins(node: fx.Node) -> list[fx.Node]:
-    """The stored tensors that a layer's or a lookup's weight comes from."""
-    return sorted(n for n in reachable([argument(node, "weight")], data_inputs) if n.op == "get_attr")
-
-
-def read_linear(trace: Trace, node: fx.Node) -> Linear:
-    bias = argument(node, "bias")
-    return Linear(trace[argument(node, "weight")], None if bias is None else trace[bias])
+    norms: tuple[FoundNorm | None, ...]  # as `Sublayer.NORMS`
 
 
 def find_sublayers(graph: fx.Graph, trace: Trace) -> tuple[list[Found], list[tuple[fx.Node, str]]]:
@@ -80,11 +51,11 @@ def find_sublayers(graph: fx.Graph, trace: Trace) -> tuple[list[Found], list[tup
         if operator(node) != "add" or len(node.all_input_nodes) != 2:
             continue
         for start, added in permutations(node.all_input_nodes):
-            project = before_layout(added)
+            project = _last_layer(trace, added)
             if not is_linear(project) or project not in reachable([start], data_users) - {start}:
                 continue
-            branch = _branch(node, start, project) if trace[start].ndim == 3 else None
-            outcome = _rebuild(branch, trace) if branch else "it isn't two layers with at most a plain layer norm"
+            residual = _residual(trace, node, start, added, project) if trace[start].ndim == 3 else None
+            outcome = _rebuild(residual, trace) if residual else "it isn't two layers behind at most a plain norm"
             if isinstance(outcome, Found):
                 found.append(outcome)
             else:
@@ -92,114 +63,112 @@ def find_sublayers(graph: fx.Graph, trace: Trace) -> tuple[list[Found], list[tup
     return found, refused
 
 
-def _branch(total: fx.Node, start: fx.Node, project: fx.Node) -> _Branch | None:
+def _last_layer(trace: Trace, added: fx.Node) -> fx.Node:
+    """Before a norm, or a fixed gain such as a layer scale."""
+    node = before_layout(added)
+    if found := find_norm(trace, node):
+        return before_layout(found.source)
+    varying = [factor for factor in node.all_input_nodes if not is_constant(factor)] if operator(node) == "mul" else []
+    return before_layout(varying[0]) if len(varying) == 1 else node
+
+
+def _residual(trace: Trace, total: fx.Node, start: fx.Node, added: fx.Node, project: fx.Node) -> _Residual | None:
     downstream = reachable([start], data_users) - {start}
     region = reachable(
         project.all_input_nodes[:1],
-        lambda node: [] if is_linear(node) else [n for n in data_inputs(node) if n in downstream],
+        lambda node: [] if is_linear(node) else downstream.intersection(data_inputs(node)),
     )
     expands = sorted(filter(is_linear, region))
     sources = {before_layout(node.all_input_nodes[0]) for node in expands}
     if len(sources) != 1 or not region <= downstream:
         return None
     (source,) = sources
-    norm_before = None if source is start else source
-    if norm_before and not (is_norm(source) and source.all_input_nodes[0] is start):
+    before = None if source is start else find_norm(trace, source)
+    if source is not start and not (before and before.source is start):
         return None
     users = data_users(total)
-    norm_after = users[0] if not norm_before and len(users) == 1 and is_norm(users[0]) else None
-    return _Branch(start, norm_before, expands, region, project, norm_after, norm_after or total)
+    after = find_norm(trace, users[0]) if not before and len(users) == 1 else None
+    norms = before, find_norm(trace, before_layout(added)), after
+    return _Residual(start, expands, region, project, added, users[0] if after else total, norms)
 
 
-def is_norm(node: fx.Node) -> bool:
-    return (
-        operator(node) == "layer_norm"
-        and len(argument(node, "normalized_shape")) == 1
-        and all(map(is_constant, node.all_input_nodes[1:]))
-    )
-
-
-def read_norm(trace: Trace, node: fx.Node | None) -> nn.LayerNorm | None:
-    if node is None:
-        return None
-    norm = nn.LayerNorm(trace[node].shape[-1], eps=argument(node, "eps"))
-    for name in ("weight", "bias"):
-        if (stored := argument(node, name)) is not None:
-            getattr(norm, name).data.copy_(trace[stored])
-    return norm
-
-
-def _rebuild(branch: _Branch, trace: Trace) -> Found | str:
+def _rebuild(residual: _Residual, trace: Trace) -> Found | str:
     """The branch as a sublayer, or the reason why it can't be one."""
-    nodes = reachable([branch.start], data_users) & reachable([branch.end], data_inputs) - {branch.start}
-    if any(user not in nodes for node in nodes - {branch.end} for user in data_users(node)):
+    cores = [node for node in residual.region if operator(node) in ATTENTION_CORES]
+    attention = find_attention(trace, residual.expands, cores[0], residual.region) if len(cores) == 1 else None
+    new_cache = attention.new_cache if attention else []
+    nodes = reachable([residual.start], data_users) & reachable([residual.end], data_inputs) - {residual.start}
+    users = (user for node in nodes - {residual.end} for user in data_users(node))
+    if any(user not in nodes and not (new_cache and user.op == "output") for user in users):
         return "its inner values are used elsewhere"
-    for layer in [*branch.expands, branch.project]:
-        readers = reachable(weight_origins(layer), lambda n: n.users if is_constant(n) else [])
-        if any(not is_constant(reader) and reader not in nodes for reader in readers):
+    layers = [*residual.expands, residual.project, *(attention.memory_layers if attention else [])]
+    for layer in layers:
+        readers = reachable(weight_origins(layer), lambda node: node.users if is_constant(node) else [])
+        if any(not is_constant(reader) and reader not in nodes and reader not in layers for reader in readers):
             return "its weights are shared with another layer"
-    front = _read_front(branch, trace)
+    front: tuple[Linear, Attention | Neurons] | None = (attention.expand, attention.attention) if attention else None
+    if not cores:
+        front = find_neurons(trace, residual.expands, residual.project, read_linear(trace, *residual.expands))
     if front is None:
-        return "it is neither plain self-attention nor a plain feed-forward layer"
-    sublayer = Sublayer(
-        weight_origins(branch.project)[0].meta["name"],
-        *front,
-        read_linear(trace, branch.project),
-        norm_before=read_norm(trace, branch.norm_before),
-        norm_after=read_norm(trace, branch.norm_after),
-    )
-    for mask in _possible_masks(branch, trace):
-        if _reproduces(sublayer, mask, branch, trace):
-            return Found(sublayer, branch.start, branch.end, nodes, mask)
-    return "it does more than mask padding (a position bias or a causal mask, say)"
+        return "it is neither attention nor a feed-forward layer of a known form"
+    name = weight_origins(residual.project)[0].meta["name"]
+    sublayer = Sublayer(name, *front, _project(residual, trace))
+    for attribute, norm in zip(Sublayer.NORMS, residual.norms, strict=True):
+        setattr(sublayer, attribute, norm and norm.norm)
+    for padding in _ways_to_mask(residual, attention, trace) if attention else [None]:
+        found = Found(sublayer, residual.start, residual.end, nodes, new_cache, padding)
+        if _reproduces(found, residual, trace):
+            return found
+    return "it does more to its scores than add a mask or a bias, and turn pairs of channels by position"
 
 
-def _read_front(branch: _Branch, trace: Trace) -> tuple[Linear, Heads | Neurons] | None:
-    """The branch's first layers as one, and what follows them."""
-    layers = [read_linear(trace, node) for node in branch.expands]
-    cores = [node for node in branch.region if operator(node) in ATTENTION_CORES]
-    if len(cores) == 1 and (attention := find_heads(trace, branch.expands, cores[0], branch.region)):
-        heads, order = attention
-        weight = torch.cat([layer.weight for layer in layers])[order]
-        return Linear(weight, torch.cat([layer.bias for layer in layers])[order]), heads
-    if not cores and len(layers) == 1:
-        neurons = find_activation(trace, branch.expands[0], branch.project.all_input_nodes[0])
-        return (layers[0], neurons) if neurons else None
-    return None
+def _project(residual: _Residual, trace: Trace) -> Linear:
+    """With the gain after it folded in."""
+    layer, last = read_linear(trace, residual.project), before_layout(residual.added)
+    if last is residual.project or residual.norms[1]:
+        return layer
+    gain = trace.rerun(last, {residual.project: torch.ones_like(trace[residual.project])}).flatten()[: len(layer.bias)]
+    return Linear(gain[:, None] * layer.weight, gain * layer.bias)
 
 
-def _possible_masks(branch: _Branch, trace: Trace) -> list[Mask | None]:
-    """Whatever reaches the branch from the side with a yes or no for each token, earliest first."""
-    inner = branch.region - set(branch.expands)
-    side = reachable({n for node in inner for n in data_inputs(node)} - branch.region, data_inputs)
-    if not any(node.op == "placeholder" for node in side):
-        return [None]
-    tokens = tuple(trace[branch.start].shape[:2])
-    return [
-        Mask(node, marks_padding)
-        for node in sorted(side)
-        if isinstance(value := trace[node], Tensor)
-        and tuple(value.squeeze().shape) == tokens
-        and bool(((value == 0) | (value == 1)).all())
-        for marks_padding in (False, True)
-    ]
+def _ways_to_mask(residual: _Residual, found: FoundAttention, trace: Trace) -> Iterator[Padding | None]:
+    """The paddings to try. Between them, the attention changes from masking only those to using the model's mask."""
+    side, tokens = found.attention.side, tuple(trace[residual.start].shape[:2])
+    inner = residual.region - set(residual.expands)
+    others = reachable({source for node in inner for source in data_inputs(node)} - residual.region, data_inputs)
+    # Whatever reaches the branch from the side with a yes or no for each token, earliest first.
+    flags = {
+        node.name: value
+        for node in sorted(others)
+        if isinstance(value := trace[node], Tensor) and tuple(size for size in value.shape if size > 1) == tokens
+        if not (side.past_key or side.memory) and bool(((value == 0) | (value == 1)).all())
+    }
+    paddings = [Padding(name, marks_padding) for name in flags for marks_padding in (False, True)]
+    # A short example can't show a window, so a model with rotary positions keeps its own mask.
+    if not (side.names and found.mask):
+        yield from paddings if any(node.op == "placeholder" for node in others) else [None]
+    if found.mask:
+        found.use_mask(trace)
+        yield from (padding for padding in paddings if len(flags[padding.name].unique()) == 2)
+        yield None
 
 
-def _reproduces(sublayer: Sublayer, mask: Mask | None, branch: _Branch, trace: Trace) -> bool:
-    stream = trace[branch.start]
-    real = torch.ones(stream.shape[:2], dtype=torch.bool)
-    if mask:
-        real = trace[mask.node].reshape(real.shape).bool() ^ mask.marks_padding
-    if not real.any(1).all():
-        return False
+def _reproduces(found: Found, residual: _Residual, trace: Trace) -> bool:
+    sublayer, stream = found.sublayer, trace[found.start]
+    stack = Stack([sublayer], found.padding)
+    side = {node.name: trace[node] for node in found.start.graph.nodes if node.name in stack.side_names}
     # The branch's own output is compared too: in the sum, a small branch could hide a mistake.
-    outputs: list[Tensor] = []
-    with sublayer.project.register_forward_hook(lambda _, __, output: outputs.append(output)):
-        rebuilt = Stack([sublayer], first_only=False, mask_marks_padding=False)(stream, real)
-    total = branch.norm_after.all_input_nodes[0] if branch.norm_after else branch.end
-    added = next(trace[node] for node in total.all_input_nodes if node is not branch.start)
+    with recording({"all": sublayer, "branch": sublayer.branch_norm or sublayer.project}) as calls:
+        try:
+            rebuilt = stack(stream, *map(side.__getitem__, stack.side_names))
+        except (RuntimeError, IndexError, ZeroDivisionError):  # its parts don't fit together
+            return False
+    rebuilt, *new_cache = rebuilt if stack.returns_cache else [rebuilt]
+    real, added = calls["all"].arguments[1].mask, trace[residual.added]
     return (
-        added.shape == stream.shape
-        and same_values(rebuilt[real], trace[branch.end][real])
-        and same_values(outputs[0][: int(real.sum())], added[real])
+        bool(real.any(1).all())
+        and added.shape == stream.shape
+        and same_values(rebuilt[real], trace[found.end][real])
+        and same_values(calls["branch"].output[: int(real.sum())], added[real])
+        and all(same_values(own, trace[node]) for own, node in zip(new_cache, found.new_cache, strict=True))
     )

@@ -9,7 +9,7 @@ import torch
 
 from paring.data.rows import Rows
 from paring.ir.network import Network
-from paring.serve.encoders import Encoder
+from paring.serve.encoding import Encoder
 from paring.serve.prompts import PromptEncoder
 from paring.sources.parity.generated import check_generated
 from paring.sources.parity.outputs import check_outputs

@@ -12,16 +12,16 @@ import transformers
 
 from paring.data.rows import IMAGE_KEY, Rows, text_rows
 from paring.ir.capture.calling import Flat
-from paring.ir.capture.program import Batch, explained
-from paring.ir.network import Network
-from paring.serve.encoders import Encoder, run_rows
-from paring.serve.encoding import POOLING_MASK, TextEncoder
+from paring.ir.capture.program import explained
+from paring.ir.network import Batch, Network, to_batch
+from paring.serve.encoders import run_rows
+from paring.serve.encoding import POOLING_MASK, Encoder, TextEncoder
 from paring.serve.images import PIXELS
 from paring.serve.session import Feed
 from paring.sources.parity.probes import awkward_text, checked_length, gap, long_text, mismatch, short_texts
 from paring.sources.source import Source
 from paring.tasks import Classification, Embedding, MultiLabel, Scoring
-from paring.tasks.task import Array, Task, model_inputs, objects
+from paring.tasks.task import Array, Task, objects
 
 _REAL_ROWS = 3
 _MOST_PROMPTS = 4
@@ -75,16 +75,12 @@ def _long_row(source: Source, encoder: TextEncoder, rows: Rows, short: Rows) -> 
 
 def _each_rows_outputs(network: Network, task: Task, feed: Feed) -> Array:
     """Without those for padding."""
-    outputs = network(**_tensors(feed)).numpy()
+    outputs = network(**to_batch(feed)).numpy()
     if not task.reads_offsets:
         return objects(outputs)
     pieces = task.outputs.apart(outputs) if task.outputs else [outputs]
     masks = enumerate(feed["attention_mask"] != 0)
     return objects(np.concatenate([piece[row][real] for piece in pieces]) for row, real in masks)
-
-
-def _tensors(feed: Feed) -> Batch:
-    return {name: torch.tensor(array) for name, array in model_inputs(feed).items()}
 
 
 def _reference(source: Source, task: Task, encoder: Encoder) -> tuple[str, Reference]:
@@ -106,7 +102,7 @@ def _module_outputs(source: Source, task: Task, rows: Rows, encoder: Encoder) ->
 
 def _library_inputs(source: Source, encoder: Encoder, row: Rows) -> Batch:
     """As transformers' tokenizer or image processor makes them. Arrays need neither."""
-    own = _tensors(encoder(row).feed([0]))
+    own = to_batch(encoder(row).feed([0]))
     if row.is_images and source.image_processor is not None:
         return {PIXELS: source.image_processor(row.inputs[IMAGE_KEY][0].open(), return_tensors="pt")[PIXELS]}
     if not isinstance(encoder, TextEncoder) or source.tokenizer is None:

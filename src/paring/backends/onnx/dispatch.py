@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -11,10 +10,11 @@ from torch import Tensor
 
 from paring.backends.onnx.builder import Builder
 from paring.backends.onnx.experts import can_fuse, feed_forward_branch
-from paring.backends.onnx.exporter import save
-from paring.ir.feed_forward import Branch, feed_forward_layers
+from paring.backends.onnx.profile import session_of
+from paring.ir.feed_forward import feed_forward_layers
 from paring.ir.network import Network
-from paring.serve.session import Feed, Session
+from paring.ir.sublayer import Branch
+from paring.serve.session import Feed
 from paring.serve.timing import time_in_turns
 
 _FEEDS = 8
@@ -23,7 +23,7 @@ _SECONDS = 1.0
 
 
 @torch.no_grad()
-def session_of(layers: Sequence[Branch], file: Path, threads: int | None) -> Session:
+def branches_model(layers: Sequence[Branch]) -> ir.Model:
     """Each layer reads an input of its own, named by its number."""
     inputs = [
         ir.val(str(index), ir.DataType.FLOAT, [f"tokens {index}", layer.expand.weight.shape[1]])
@@ -34,11 +34,11 @@ def session_of(layers: Sequence[Branch], file: Path, threads: int | None) -> Ses
         feed_forward_branch(build, layer, tokens, build.op("Expand", 0, build.op("Shape", tokens, end=1)))[0]
         for layer, tokens in zip(layers, inputs, strict=True)
     ]
-    return Session(save(build.model(*outputs), file), threads, takes_turns=True)
+    return build.model(*outputs)
 
 
 def feeds_of(samples: Sequence[Tensor], counts: Sequence[int]) -> list[Feed]:
-    """For `session_of`: so many of each layer's real inputs, since they decide which experts run."""
+    """For `branches_model`: so many of each layer's real inputs, since they decide which experts run."""
     generator = np.random.default_rng(0)
     return [
         {
@@ -56,7 +56,7 @@ def set_fused(layers: Iterable[Branch], fused: bool) -> None:
 
 
 def choose_dispatch(
-    network: Network, samples: Mapping[str, Tensor], counts: Mapping[str, int], threads: int | None, scratch: Path
+    network: Network, samples: Mapping[str, Tensor], counts: Mapping[str, int], threads: int | None
 ) -> None:
     """The runtime's own operator, or a gather and two layers for each expert: whichever is faster here.
 
@@ -64,12 +64,14 @@ def choose_dispatch(
     """
     for count in set(counts.values()):
         alike = {
-            path: it for path, it in feed_forward_layers(network).items() if counts[path] == count and can_fuse(it)
+            path: layer
+            for path, layer in feed_forward_layers(network).items()
+            if counts[path] == count and can_fuse(layer)
         }
         if timed := list(alike)[:_TIMED_LAYERS]:
             runs = {}
             for fused in (False, True):
                 set_fused(alike.values(), fused)
-                runs[fused] = session_of([alike[it] for it in timed], scratch / "layers.onnx", threads).all_outputs
-            speeds = time_in_turns(runs, feeds_of([samples[it] for it in timed], [count] * len(timed)), _SECONDS)
+                runs[fused] = session_of(branches_model([alike[path] for path in timed]), threads).all_outputs
+            speeds = time_in_turns(runs, feeds_of([samples[path] for path in timed], [count] * len(timed)), _SECONDS)
             set_fused(alike.values(), speeds[True].median_ms < speeds[False].median_ms)

@@ -1,0 +1,82 @@
+"""When units are exchanged during a run, and how many."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from torch import Tensor
+
+from paring.ir.network import Network
+from paring.passes.prices import Pricing, cost_of
+from paring.pruning.cuts import Cutter, Exchange
+from paring.pruning.momentum import momentum_shares
+from paring.train.cache import TeacherBatch
+from paring.train.loader import TeacherLoader
+from paring.train.loop import Progress
+from paring.train.schedule import Steps
+
+
+@dataclass(frozen=True)
+class ExchangeConfig:
+    first_fraction: float = 0.1  # of the budget, in an exchange at the start
+    steps_for_an_observed_batch: int = 3  # the least training between exchanges, which take time themselves
+
+
+CONFIG = ExchangeConfig()
+
+
+def exchanged_fraction(share_of_the_run: float) -> float:
+    """It decays to zero as a cosine."""
+    return CONFIG.first_fraction * (1 + math.cos(math.pi * share_of_the_run)) / 2
+
+
+class Shaping:
+    """Cuts and exchanges, each guided by the momentum of the training since the last.
+
+    Each rests on so many `observed` batches. No exchange may raise a cost by one of the `limits`.
+    """
+
+    def __init__(
+        self,
+        student: Network,
+        loader: TeacherLoader,
+        pricing: Pricing,
+        limits: Sequence[Pricing],
+        observed: int,
+        seed: int,
+        progress: Progress,
+    ) -> None:
+        self.cutter = Cutter(student, pricing, loader.teacher, seed)
+        self._student, self._loader, self._progress = student, loader, progress
+        self._pricing, self._limits, self._observed = pricing, limits, observed
+        self._shares: dict[str, float] = {}
+        self._steps = 0
+        self._budgets: dict[Pricing, float] = {}  # the costs after the last cut
+
+    def trained(self, steps: Steps, momentum: Mapping[Tensor, Tensor]) -> None:
+        self._steps += steps.taken
+        self._shares = momentum_shares(self._student, momentum) if momentum else self._shares
+
+    def cut(self, share: float, share_of_the_run: float) -> bool:
+        self._progress("Cutting what is least needed")
+        was_cut = self.cutter.cut(share, *self._observe(share_of_the_run))
+        self._budgets = {}
+        return was_cut
+
+    def exchange(self, share_of_the_run: float) -> None:
+        if (
+            not (CONFIG.first_fraction and self.cutter.has_reserve)
+            or self._steps < CONFIG.steps_for_an_observed_batch * self._observed
+        ):
+            return
+        self._progress("Exchanging weak units for dropped ones")
+        student, pricings = self._student, [self._pricing, *self._limits]
+        self._budgets = self._budgets or {pricing: cost_of(student, pricing) for pricing in pricings}
+        self.cutter.exchange(self._budgets[self._pricing], *self._observe(share_of_the_run))
+        if any(cost_of(student, pricing) > budget for pricing, budget in self._budgets.items()):
+            self.cutter.undo()
+
+    def _observe(self, share_of_the_run: float) -> tuple[list[TeacherBatch], Exchange]:
+        exchange, self._shares, self._steps = Exchange(exchanged_fraction(share_of_the_run), self._shares), {}, 0
+        return list(islice(self._loader, self._observed)), exchange
