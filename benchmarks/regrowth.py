@@ -13,7 +13,7 @@ from tables import DOCS, table, write_section
 from paring.options import DistillOptions
 from paring.pruning.shaping import ExchangeConfig
 
-FRACTIONS = (0.0, 0.1, 0.3)
+FRACTIONS = (0.0, 0.03, 0.3)
 RUNS = {"banking77": DistillOptions(keep=0.1, time="50s"), "cifar10": DistillOptions(keep=0.04, time="60s")}
 RESULTS = HERE / "results" / "regrowth.json"
 

@@ -19,8 +19,9 @@ from paring.train.schedule import Steps
 
 @dataclass(frozen=True)
 class ExchangeConfig:
-    first_fraction: float = 0.1  # of the budget, in an exchange at the start
-    steps_for_an_observed_batch: int = 3  # the least training between exchanges, which take time themselves
+    first_fraction: float = 0.03  # of the budget, in an exchange at the start
+    # The least training between exchanges. They take time, and a regrown unit starts with no output at all.
+    steps_for_an_observed_batch: int = 20
 
 
 CONFIG = ExchangeConfig()
@@ -65,10 +66,7 @@ class Shaping:
         return was_cut
 
     def exchange(self, share_of_the_run: float) -> None:
-        if (
-            not (CONFIG.first_fraction and self.cutter.has_reserve)
-            or self._steps < CONFIG.steps_for_an_observed_batch * self._observed
-        ):
+        if not (self._exchange_is_due() and self.cutter.has_reserve):
             return
         self._progress("Exchanging weak units for dropped ones")
         student, pricings = self._student, [self._pricing, *self._limits]
@@ -77,6 +75,13 @@ class Shaping:
         if any(cost_of(student, pricing) > budget for pricing, budget in self._budgets.items()):
             self.cutter.undo()
 
+    def _exchange_is_due(self) -> bool:
+        has_trained = self._steps >= CONFIG.steps_for_an_observed_batch * self._observed
+        return has_trained and bool(CONFIG.first_fraction and self._shares)
+
     def _observe(self, share_of_the_run: float) -> tuple[list[TeacherBatch], Exchange]:
-        exchange, self._shares, self._steps = Exchange(exchanged_fraction(share_of_the_run), self._shares), {}, 0
+        exchange = Exchange(0.0, {})
+        if self._exchange_is_due():
+            exchange, self._steps = Exchange(exchanged_fraction(share_of_the_run), self._shares), 0
+        self._shares = {}
         return list(islice(self._loader, self._observed)), exchange
