@@ -31,7 +31,7 @@ from paring.pruning.student import student_job
 from paring.serve.folder import claimed, source_folders
 from paring.serve.sequences import SequenceEncoder, with_answers
 from paring.train.data_parallel import joined
-from paring.train.devices import choose_device, limited_to, working
+from paring.train.devices import choose_device, limited_to, release_memory, working
 from paring.train.schedule import Deadline, Schedule
 
 # For the original's answers on the test set: a share of the time, within these limits.
@@ -131,6 +131,7 @@ def _apply(plan: Plan, run: Run, checker: Checker) -> list[Candidate]:
             reserve = checker.seconds_needed(plan.test_passes()) + _SAVING_SHARE * run.original.seconds
             share = weight / (weight + sum(later.weight() for later in plan.passes[index + 1 :]))
             candidates = step.apply(candidates, run.schedule.deadline.earlier(reserve).share(share))
+            release_memory()
     if plan.keeps_cascade and run.job.source.cascade:
         return [_behind_the_early_stages(run, candidate) for candidate in candidates]
     return candidates

@@ -12,6 +12,7 @@ from paring.passes.prices import Pricing, cost_of
 from paring.pruning.cuts import Cutter, Exchange
 from paring.pruning.momentum import momentum_shares
 from paring.train.cache import TeacherBatch
+from paring.train.devices import release_memory
 from paring.train.loader import TeacherLoader
 from paring.train.loop import Progress
 from paring.train.schedule import Steps
@@ -84,4 +85,5 @@ class Shaping:
         if self._exchange_is_due():
             exchange, self._steps = Exchange(exchanged_fraction(share_of_the_run), self._shares), 0
         self._shares = {}
+        release_memory()
         return list(islice(self._loader, self._observed)), exchange

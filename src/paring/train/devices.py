@@ -88,8 +88,7 @@ def limited_to(threads: int | None) -> Iterator[None]:
 def working(threads: int | None) -> Iterator[None]:
     """Set the process up for training, and put it back afterwards."""
     # glibc hands freed tensors back to the kernel, and faulting them in again takes a third of each step.
-    libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-    if libc:
+    if libc := _glibc():
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, 1 << 30)
     try:
@@ -100,7 +99,18 @@ def working(threads: int | None) -> Iterator[None]:
             # glibc's default, and the thresholds that it reaches by itself once it has seen large tensors.
             for setting in ((_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20)):
                 libc.mallopt(*setting)
-            libc.malloc_trim(0)
+            release_memory()
+
+
+def release_memory() -> None:
+    """Give the system back the pages of freed tensors, which those of other sizes may never fill."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 @torch.no_grad()
