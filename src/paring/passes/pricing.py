@@ -1,5 +1,6 @@
 """What each part of a network costs: in weights, or in milliseconds here or on a target machine."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from paring.ir.channels import ChannelGroup, length
 from paring.ir.counting import count_weights
 from paring.ir.layers import Convolution, Layer
 from paring.ir.network import Network
-from paring.ir.recording import recording
+from paring.ir.recording import Call, recording
 from paring.ir.sublayer import Sublayer
 from paring.passes.job import Job, typical_feed
 from paring.passes.prices import Part, Price, unit_step
@@ -40,9 +41,13 @@ class Latency:
     def __init__(self, network: Network, job: Job, integer: bool, schedule: Schedule) -> None:
         self._integer, self._target, threads = integer, job.target, job.options.serve_threads
         layers, last = _loose(network), [sublayer for sublayer, _ in network.sublayers()][-1:]
-        with recording(layers) as calls, recording(dict(enumerate(last))) as sublayer_calls:
+        self._positions = Counter[str]()
+
+        def count(name: str, call: Call) -> None:
+            self._positions[name] += call.output.numel() // len(layers[name].weight)
+
+        with recording(layers, count), recording(dict(enumerate(last))) as sublayer_calls:
             run_network(network, typical_feed(job))
-        self._positions = {name: call.output.numel() // len(layers[name].weight) for name, call in calls.items()}
         self._mask = sublayer_calls[0].arguments[1].mask.cpu().numpy() if last else np.ones((1, 1), bool)
         schedule = schedule.within("integer prices" if integer else "float prices")
         self._sublayers = SublayerPrices(job.backend, network, self._mask, integer, schedule)

@@ -50,16 +50,20 @@ def observe(
     layers |= {name: getattr(network.body, name) for name in network.coupling.free_readers}
     moments: dict[Reader, Moments] = {}
     totals: dict[Reader, Tensor] = {}
-    with recording(layers, gradients=True) as calls, recording({part: part for part in first_only}) as sublayer_calls:
+    calls: list[tuple[Reader, Tensor]] = []  # a layer may run several times
+    with (
+        recording(layers, lambda reader, call: calls.append((reader, call.input)), gradients=True),
+        recording({part: part for part in first_only}) as sublayer_calls,
+    ):
         for batch in batches:
+            calls.clear()
             with torch.enable_grad(), mixed_precision(network.device):
                 outputs = network(**batch)
-            inputs = {reader: call.input for reader, call in calls.items()}
             direction = random_direction(task, outputs, generator)
-            gradients = torch.autograd.grad(outputs, list(inputs.values()), direction, materialize_grads=True)
+            gradients = torch.autograd.grad(outputs, [values for _, values in calls], direction, materialize_grads=True)
             cases = outputs.shape[: 2 if task.generates else 1].numel()  # a row, or each token of a language model
-            effects = {}
-            for (reader, values), gradient in zip(inputs.items(), gradients, strict=True):
+            effects: dict[Reader, Tensor] = {}
+            for (reader, values), gradient in zip(calls, gradients, strict=True):
                 if isinstance(reader, str):
                     values, gradient = (_by_channel(network, reader, tensor) for tensor in (values, gradient))
                     owners, units = torch.arange(len(values)) * cases // len(values), values.shape[1]
@@ -72,7 +76,7 @@ def observe(
                 if reader not in moments:
                     moments[reader] = Moments(values)
                 moments[reader].add(values)
-                effects[reader] = _effects(
+                effects[reader] = effects.get(reader, 0) + _effects(
                     values - moments[reader].origin, gradient, owners.to(values.device), cases, units
                 )
             # A few rows near the decision boundary would otherwise decide everything.

@@ -1,7 +1,6 @@
 """Following each layer's output channels through the graph. Whatever isn't understood pins them."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
@@ -43,7 +42,6 @@ def find_coupling(body: fx.GraphModule, example: list[Tensor]) -> tuple[Coupling
 class _Follower:
     def __init__(self, body: fx.GraphModule, trace: Trace) -> None:
         self._body, self._trace = body, trace
-        self._calls = Counter(node.target for node in body.graph.find_nodes(op="call_module"))
         self._found = Coupling()
         self._along: dict[fx.Node, _Along] = {}
         self._widths: dict[str, int] = {}
@@ -55,7 +53,7 @@ class _Follower:
         part = self._body.get_submodule(str(node.target)) if node.op == "call_module" else None
         given = [source for source in node.all_input_nodes if source in self._along]
         along: _Along | None
-        if isinstance(part, Layer) and self._calls[node.target] == 1:
+        if isinstance(part, Layer):
             along = self._layer(node, part)
         elif not given or operator(node) == "sym_size":
             return
@@ -115,6 +113,11 @@ class _Follower:
         source, name, groups = node.all_input_nodes[0], str(node.target), layer.form.groups
         axis = 1 if isinstance(layer, Convolution) else self._trace[node].ndim - 1
         read = self._layout(source, axis)
+        if name in self._found.writers:  # it runs again, so it must lose the same channels here
+            earlier = self._found.readers.get(name, self._found.writers[name])
+            if not self._join(earlier, read):
+                self._pinned.update(group for group, _ in (*earlier, *read))
+            return _Along(axis, self._found.writers[name])
         if groups > 1 and layer.weight.shape[:2] == (groups, 1):
             self._found.writers[name] = read
             return _Along(axis, read)
