@@ -24,6 +24,8 @@ class SideInputs:
     past_key: str | None = None
     past_value: str | None = None
     memory: str | None = None  # an encoder's output
+    query_distances: str | None = None  # (1, length, length): for each query and key, a row of `seen_by_queries`
+    key_distances: str | None = None  # likewise, for each key and query
 
     @property
     def names(self) -> list[str]:
@@ -38,6 +40,10 @@ class Attention(nn.Module):
     """
 
     bias_heads: Tensor | None  # (units, sharing): the heads that are left, of a bias that has one for each
+    # Disentangled attention (He et al.): (units, distances, head size), a vector for each distance between tokens.
+    seen_by_queries: Tensor | None
+    seen_by_keys: Tensor | None
+    _BY_UNIT = ("bias_heads", "seen_by_queries", "seen_by_keys")
 
     def __init__(self, head_size: int, scale: float, sharing: int = 1) -> None:
         super().__init__()
@@ -48,7 +54,8 @@ class Attention(nn.Module):
         self.query_norm: Norm | None = None
         self.key_norm: Norm | None = None
         self.memory: Linear | None = None
-        self.register_buffer("bias_heads", None)
+        for name in self._BY_UNIT:
+            self.register_buffer(name, None)
 
     @property
     def size(self) -> int:
@@ -68,16 +75,19 @@ class Attention(nn.Module):
     def unit_tensors(self) -> dict[str, Tensor]:
         """What it holds for each unit, along the first axis."""
         tensors = {"memory": rows_by_unit(self.memory, (self.head_size,) * 2)} if self.memory else {}
-        return tensors if self.bias_heads is None else tensors | {"bias_heads": self.bias_heads}
+        return tensors | {name: tensor for name in self._BY_UNIT if (tensor := getattr(self, name)) is not None}
 
     def set_unit_tensors(self, tensors: dict[str, Tensor]) -> None:
         self.memory = linear_of_units(tensors["memory"], (self.head_size,) * 2) if self.memory else None
-        self.bias_heads = tensors.get("bias_heads")
+        for name in self._BY_UNIT:
+            setattr(self, name, tensors.get(name))
 
     def forward(self, projected: Tensor, packing: Packing, first_only: bool) -> Tensor:
         """(tokens, inputs) to (tokens, outputs), or to (rows, outputs) for first tokens only."""
         query, key, value = self._by_head(projected, packing)
         mask = self._mask(packing)
+        if self.side.query_distances or self.side.key_distances:
+            mask = self._distance_scores(query, key, packing).masked_fill(~mask, MASKED_SCORE).to(query.dtype)
         if first_only:
             query, mask = query[:, :, :1], mask[..., :1, :]
         if self.is_plain and projected.is_cpu and key.shape[2] <= _SHORT_LENGTH:
@@ -126,6 +136,15 @@ class Attention(nn.Module):
             packing.new_cache.extend([key, value])
         return query, key, value
 
+    def _distance_scores(self, query: Tensor, key: Tensor, packing: Packing) -> Tensor:
+        """(rows, heads, queries, keys): content-to-position plus position-to-content."""
+        scores = query.new_zeros(())
+        if self.side.query_distances and self.seen_by_queries is not None:
+            scores = scores + _by_distance(query, self.seen_by_queries, packing.side[self.side.query_distances])
+        if self.side.key_distances and self.seen_by_keys is not None:
+            scores = scores + _by_distance(key, self.seen_by_keys, packing.side[self.side.key_distances]).mT
+        return scores
+
     def _mask(self, packing: Packing) -> Tensor:
         """It broadcasts to (rows, heads, queries, keys)."""
         if self.side.mask:
@@ -141,6 +160,13 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second, rest = heads.tensor_split([half, 2 * half], -1)
     cos, sin = cos[..., :half].to(heads.dtype), sin[..., :half].to(heads.dtype)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def _by_distance(heads: Tensor, vectors: Tensor, distances: Tensor) -> Tensor:
+    """Each token's product with the vector for its distance to each other. A short text needs few of the vectors."""
+    nearest = distances.min()
+    products = heads @ vectors[:, int(nearest) : int(distances.max()) + 1].mT
+    return products.gather(-1, (distances - nearest).expand(*heads.shape[:2], -1, -1))
 
 
 def _is_causal(mask: Tensor) -> bool:

@@ -11,11 +11,13 @@ from torch.nn import functional
 from paring.ir.layers import Linear
 from paring.serve.routing import Routing
 
+QUICK_GELU_SLOPE = 1.702
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
+    "quick_gelu": lambda values: functional.silu(QUICK_GELU_SLOPE * values) / QUICK_GELU_SLOPE,
 }
 CLOSED = -1.0  # the score of an expert that a tree doesn't look at
 

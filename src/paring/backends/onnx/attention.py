@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import onnx_ir as ir
-from torch import nn
+from torch import Tensor, nn
 
 from paring.backends.onnx.builder import RUNTIME_DOMAIN, Builder
 from paring.backends.onnx.layers import encode, linear, multiply
@@ -78,6 +78,11 @@ def attend(build: Builder, sublayer: Sublayer, normed: ir.Value, packing: Packin
         scores = multiply_heads(query, key, transBatchA=1, transB=1, alpha=attention.scale)
     else:
         query, key, value = _heads(build, sublayer, attention, normed, packing)
+        if distances := attention.side.query_distances:
+            mask = op("Add", mask, _by_distance(build, query, attention.seen_by_queries, packing.side[distances]))
+        if distances := attention.side.key_distances:
+            for_keys = _by_distance(build, key, attention.seen_by_keys, packing.side[distances])
+            mask = op("Add", mask, op("Transpose", for_keys, perm=[0, 1, 3, 2]))
         if first_only:
             query, mask = (op("Slice", values, [0], [1], [-2]) for values in (query, mask))
         scores = multiply_heads(with_heads(query, units), key, transB=1, alpha=attention.scale)
@@ -113,6 +118,17 @@ def _score_mask(build: Builder, attention: Attention, packing: PackingValues) ->
         if attention.is_causal:
             mask = op("And", mask, op("Trilu", op("Expand", True, op("Gather", packing.shape, [1, 1])), upper=0))
     return op("Where", mask, np.float32(0), np.float32(MASKED_SCORE))
+
+
+def _by_distance(build: Builder, heads: ir.Value, vectors: Tensor | None, distances: ir.Value) -> ir.Value:
+    """As in `paring.ir.attention`. The vectors are stored in half precision, and widened when the file is loaded."""
+    assert vectors is not None
+    op, flat = build.op, build.op("Reshape", distances, [-1])
+    nearest, stored = op("ReduceMin", flat), op("Cast", vectors.half(), to=ir.DataType.FLOAT)
+    needed = op("Slice", stored, nearest, op("Add", op("ReduceMax", flat), [1]), [1])
+    products = op("FusedMatMul", heads, needed, transB=1, domain=RUNTIME_DOMAIN)
+    shape = op("Concat", op("Shape", heads, end=3), [1], axis=0)
+    return op("GatherElements", products, op("Expand", op("Sub", distances, nearest), shape), axis=3)
 
 
 def _gathered_heads(

@@ -11,7 +11,7 @@ from torch import Tensor
 from paring.backends.onnx.builder import RUNTIME_DOMAIN, Builder
 from paring.backends.onnx.formats import kernel, kernel_bits
 from paring.backends.onnx.layers import AnyLayer, accuracy_level, encode, grouped_operands, linear, multiply
-from paring.ir.experts import CLOSED, Experts, Neurons, Router, tie_breaks
+from paring.ir.experts import CLOSED, QUICK_GELU_SLOPE, Experts, Neurons, Router, tie_breaks
 from paring.ir.layers import Linear
 from paring.ir.quantized import QuantizedLayer
 from paring.ir.quantizers import ActivationQuantizer
@@ -30,6 +30,8 @@ def activate(build: Builder, neurons: Neurons, values: ir.Value) -> ir.Value:
             return build.op("Relu", values)
         case "silu":
             return build.op("Mul", values, build.op("Sigmoid", values))
+        case "quick_gelu":
+            return build.op("Mul", values, build.op("Sigmoid", build.op("Mul", values, np.float32(QUICK_GELU_SLOPE))))
         case name:
             return build.op("Gelu", values, approximate="tanh" if name == "gelu_tanh" else "none")
 
@@ -97,7 +99,8 @@ def can_fuse(branch: Branch) -> bool:
     """Whether `MoE` or `QMoE` computes this layer."""
     expand, project, neurons = branch.expand, branch.project, branch.mixer
     assert isinstance(neurons, Neurons)
-    if expand.weight.shape[1] != len(project.weight) or (neurons.gated and neurons.activation != "silu"):
+    is_known = neurons.activation == "silu" if neurons.gated else neurons.activation != "quick_gelu"
+    if expand.weight.shape[1] != len(project.weight) or not is_known:
         return False
     if not (isinstance(expand, QuantizedLayer) and isinstance(project, QuantizedLayer)):
         return isinstance(expand, Linear) and isinstance(project, Linear)

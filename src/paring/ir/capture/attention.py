@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from paring.ir.attention import Attention, SideInputs
-from paring.ir.capture.weights import find_norm, is_linear, read_linear
+from paring.ir.capture.weights import find_norm, has_fixed_values, is_linear, read_linear
 from paring.ir.layers import Linear
 from paring.ir.trace import Trace, argument, before_layout, data_inputs, operator, reachable
 
@@ -36,7 +36,8 @@ class FoundAttention:
 
 def find_attention(trace: Trace, expands: list[fx.Node], core: fx.Node, region: set[fx.Node]) -> FoundAttention | None:
     """`region` holds the nodes from the `expands` to the branch's last layer, and `core` is its softmax."""
-    operands = _operands(core, region)
+    lookups = sorted(node for node in region if operator(node) == "gather")
+    operands = _operands(core, region - {node.all_input_nodes[0] for node in lookups})
     if operands is None:
         return None
     paths = [reachable([operand], lambda node: [] if is_linear(node) else data_inputs(node)) for operand in operands]
@@ -51,7 +52,7 @@ def find_attention(trace: Trace, expands: list[fx.Node], core: fx.Node, region: 
     mask = _added_mask(core, region)
 
     # With no rotation, norm, cache or bias, each operand is a multiple of the layers' outputs.
-    neutral = {node: torch.zeros_like(trace[node]) for node in filter(None, [*angles, *pasts, mask])}
+    neutral = {node: torch.zeros_like(trace[node]) for node in filter(None, [*angles, *pasts, *lookups, mask])}
     neutral |= {cos: torch.ones_like(trace[cos]) for cos in angles[:1]}
     skipped = {node: found.source for own in norms for node, found in own.items()}
     layers = [*expands, *memory_layers]
@@ -72,7 +73,38 @@ def find_attention(trace: Trace, expands: list[fx.Node], core: fx.Node, region: 
     attention.query_norm, attention.key_norm = (next((found.norm for found in own.values()), None) for own in norms)
     attention.is_causal = operator(core) == _FUSED and argument(core, "is_causal")
     attention.returns_cache = bool(new_cache)
+    for lookup in lookups:
+        silent = neutral | {layer: torch.zeros_like(trace[layer]) for layer in layers}
+        if not _read_distances(
+            trace, attention, lookup, core, paths[0], silent, len(own) // sum(attention.input_sizes)
+        ):
+            return None
     return FoundAttention(Linear(joined.weight[own], joined.bias[own]), attention, mask, memory_layers, new_cache)
+
+
+def _read_distances(
+    trace: Trace,
+    attention: Attention,
+    lookup: fx.Node,
+    core: fx.Node,
+    queries: set[fx.Node],
+    silent: dict[fx.Node, Tensor],
+    heads: int,
+) -> bool:
+    """Whether `lookup` picks, by distance, from the products of the queries or keys with fixed vectors."""
+    product, distances = lookup.all_input_nodes
+    if operator(product) not in _PRODUCTS or operator(distances) != "expand" or attention.sharing > 1:
+        return False
+    content, vectors = product.all_input_nodes[-2:]
+    if not has_fixed_values(vectors):
+        return False
+    gain = trace.rerun(core.all_input_nodes[0], silent | {lookup: torch.ones_like(trace[lookup])}).max()
+    table, name = gain * trace[vectors].flatten(0, -3)[:heads].mT.contiguous(), distances.all_input_nodes[0].name
+    if content in queries:
+        attention.seen_by_queries, attention.side = table, replace(attention.side, query_distances=name)
+    else:
+        attention.seen_by_keys, attention.side = table, replace(attention.side, key_distances=name)
+    return True
 
 
 def _probe(

@@ -16,6 +16,7 @@ from paring.ir.capture.single_layers import (
     replace,
 )
 from paring.ir.capture.sublayers import Found, find_sublayers
+from paring.ir.capture.sums import regroup_sums
 from paring.ir.capture.weights import find_norm, weight_origins
 from paring.ir.embeddings import Embeddings
 from paring.ir.layers import EmbeddingTable
@@ -27,6 +28,8 @@ from paring.ir.trace import Trace, argument, data_users, operator
 def lift(flat: fx.GraphModule, example: dict[str, Tensor], only: Collection[str] | None = None) -> Network:
     """A network with layers, tables and runs of sublayers as modules. `only` names the sublayers and norms to take."""
     body = fx.GraphModule(flat, copy.deepcopy(flat.graph))
+    drop_unused(body.graph)
+    regroup_sums(body.graph)
     trace = Trace(body, example.values())
     found, refused = find_sublayers(body.graph, trace) if only is None or only else ([], [])
     found = [item for item in found if only is None or item.sublayer.name in only]

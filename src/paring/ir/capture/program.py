@@ -1,8 +1,9 @@
 """A torch module to a `Network` that is checked to give the same answers."""
 
+import io
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from paring.serve.prompts import cache_inputs
 from paring.tasks.outputs import Outputs
 from paring.tasks.task import Task
 
+_NO_FIX = "Paring needs one graph for all inputs, so it doesn't take this model."
 _CHECKED_LENGTHS = (2, 30, 120, 500)
 
 
@@ -33,7 +35,9 @@ def export_program(model: nn.Module, example: Batch) -> ExportedProgram:
         shapes[value] = {0: Dim.DYNAMIC} | (
             {2: Dim.DYNAMIC} if name in caches else {1: Dim.AUTO} if is_sequence else {}
         )
-    with explained("can't be captured", "Replace Python branches on values or shapes by tensor operations."):
+    is_own = not any(type(part).__module__.startswith("transformers.") for part in model.modules())
+    fix = "Replace Python branches on values or shapes by tensor operations." if is_own else _NO_FIX
+    with explained("can't be captured", fix), redirect_stderr(io.StringIO()):  # torch prints the graph so far
         return torch.export.export(model, tuple(example.values()), dynamic_shapes=shapes)  # type: ignore[arg-type]
 
 
@@ -45,6 +49,7 @@ def capture(
 
     The network shares weights with `model`, which must be the caller's own float32 copy in eval mode.
     """
+    model.requires_grad_(False)  # torch can't convert attention whose bias wants a gradient
     wrapped = Flat(model, list(example), task.outputs if task else None)
     counted = task.counted if task and task.reads_offsets else lambda outputs, _: outputs
     batches = [example, *checks]

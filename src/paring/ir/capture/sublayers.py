@@ -10,7 +10,15 @@ from torch import Tensor, fx
 from paring.ir.attention import Attention
 from paring.ir.capture.attention import ATTENTION_CORES, FoundAttention, find_attention
 from paring.ir.capture.feed_forward import find_neurons
-from paring.ir.capture.weights import FoundNorm, find_norm, is_constant, is_linear, read_linear, weight_origins
+from paring.ir.capture.weights import (
+    FoundNorm,
+    find_norm,
+    has_fixed_values,
+    is_constant,
+    is_linear,
+    read_linear,
+    weight_origins,
+)
 from paring.ir.experts import Neurons
 from paring.ir.layers import Linear
 from paring.ir.recording import recording
@@ -83,8 +91,9 @@ def _residual(trace: Trace, total: fx.Node, start: fx.Node, added: fx.Node, proj
     if len(sources) != 1 or not region <= downstream:
         return None
     (source,) = sources
-    before = None if source is start else find_norm(trace, source)
-    if source is not start and not (before and before.source is start):
+    reads_the_stream = source is before_layout(start)
+    before = None if reads_the_stream else find_norm(trace, source)
+    if not reads_the_stream and not (before and before.source is start):
         return None
     users = data_users(total)
     after = find_norm(trace, users[0]) if not before and len(users) == 1 else None
@@ -98,13 +107,16 @@ def _rebuild(residual: _Residual, trace: Trace) -> Found | str:
     attention = find_attention(trace, residual.expands, cores[0], residual.region) if len(cores) == 1 else None
     new_cache = attention.new_cache if attention else []
     nodes = reachable([residual.start], data_users) & reachable([residual.end], data_inputs) - {residual.start}
-    users = (user for node in nodes - {residual.end} for user in data_users(node))
+    # In a parallel block the neurons read the same norm, which then stays in the graph for them.
+    users = (
+        user for node in nodes & reachable(residual.expands, data_users) - {residual.end} for user in data_users(node)
+    )
     if any(user not in nodes and not (new_cache and user.op == "output") for user in users):
         return "its inner values are used elsewhere"
     layers = [*residual.expands, residual.project, *(attention.memory_layers if attention else [])]
     for layer in layers:
-        readers = reachable(weight_origins(layer), lambda node: node.users if is_constant(node) else [])
-        if any(not is_constant(reader) and reader not in nodes and reader not in layers for reader in readers):
+        readers = reachable(weight_origins(layer), lambda node: node.users if has_fixed_values(node) else [])
+        if any(not has_fixed_values(reader) and reader not in nodes and reader not in layers for reader in readers):
             return "its weights are shared with another layer"
     front: tuple[Linear, Attention | Neurons] | None = (attention.expand, attention.attention) if attention else None
     if not cores:

@@ -18,6 +18,11 @@ def is_constant(node: fx.Node) -> bool:
     return all(origin.op != "placeholder" for origin in reachable([node], lambda other: other.all_input_nodes))
 
 
+def has_fixed_values(node: fx.Node) -> bool:
+    """Only its size may follow the input."""
+    return all(origin.op != "placeholder" for origin in reachable([node], data_inputs))
+
+
 def is_linear(node: fx.Node) -> bool:
     """A matrix product with fixed weights."""
     return operator(node) == "linear" and all(map(is_constant, node.all_input_nodes[1:])) and bool(weight_origins(node))
