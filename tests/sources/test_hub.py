@@ -24,6 +24,8 @@ class Hub(BaseHTTPRequestHandler):
         path = urlsplit(self.path).path
         action, revision, *file = path.removeprefix("/api/models").removeprefix("/maker/model/").split("/")
         commit = self.server.branches.get(revision, revision)
+        if revision == "gated":
+            return self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
         folder, headers = self.server.commits / commit, {"X-Repo-Commit": commit}
         if not folder.is_dir():
             return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
@@ -92,6 +94,11 @@ def test_a_newer_commit_is_fetched_unless_a_revision_is_given(hub):
     assert_is(open_source("maker/model", None, revision="first"), old)
     with pytest.raises(paring.InputError, match="has no revision 'second'"):
         open_source("maker/model", None, revision="second")
+
+
+def test_a_gated_model_is_called_that(hub):
+    with pytest.raises(paring.InputError, match="is gated"):
+        open_source("maker/model", None, revision="gated")
 
 
 def test_a_subfolder_of_a_repository_or_a_folder(hub):

@@ -14,7 +14,7 @@ from torch import Tensor
 from paring.backends.backend import Backend
 from paring.backends.latency_table import LatencyTable, read_table
 from paring.backends.onnx.backend import OnnxBackend
-from paring.data.rows import Rows, one_by_one, read_rows
+from paring.data.rows import IMAGE_KEY, Rows, one_by_one, read_rows
 from paring.data.split import FEWEST_TEST_ROWS, USUAL_PIXELS, Split, split_rows, to_judge
 from paring.errors import InputError
 from paring.evaluation.verdict import with_labels
@@ -28,7 +28,8 @@ from paring.serve.session import Feed
 from paring.serve.timing import serving_feeds
 from paring.sources.opening import Model, open_source
 from paring.sources.source import Source
-from paring.tasks import Embedding, Generation, task_named
+from paring.sources.wrappers import TEXT_TOWER
+from paring.tasks import Embedding, Generation, ImageEmbedding, task_named
 from paring.tasks.task import Array, Metric, Task
 from paring.train.loader import shuffled_batches
 
@@ -60,14 +61,9 @@ def prepare(model: Model, data: Any, eval_data: Any, options: Options) -> Job:
         task_named(options.task)
     target = read_table(Path(options.target)) if isinstance(options, BudgetOptions) and options.target else None
     wants_labels = bool(options.needs_labels) or (isinstance(options, DistillOptions) and options.alpha is None)
-    source = open_source(
-        model,
-        options.task,
-        options.tokenizer,
-        options.image_processor,
-        revision=options.revision,
-        subfolder=options.subfolder,
-    )
+    source = _open(model, options.task, options)
+    if source.origin.kind == TEXT_TOWER and hasattr(source.config, "vision_config") and _holds_images(data, options):
+        source = _open(model, ImageEmbedding.name, options)
     generates, generator = source.task == Generation.name, np.random.default_rng(options.seed)
     usual = task_named(name) if (name := options.task or source.task) else Task
     read = partial(
@@ -150,6 +146,22 @@ def prepare(model: Model, data: Any, eval_data: Any, options: Options) -> Job:
         target,
         tuple(notes),
     )
+
+
+def _open(model: Model, task: str | None, options: Options) -> Source:
+    return open_source(
+        model, task, options.tokenizer, options.image_processor, revision=options.revision, subfolder=options.subfolder
+    )
+
+
+def _holds_images(data: Any, options: Options) -> bool:
+    try:
+        rows = read_rows(data, encoding=options.encoding, no_header=options.no_header, labelled=False, images=True)
+        if rows.is_images:
+            rows.inputs[IMAGE_KEY][0].open()  # a column of texts would pass for one of paths
+    except InputError:
+        return False
+    return not rows.is_text
 
 
 def _labels_fit(split: Split, task: Task) -> bool:

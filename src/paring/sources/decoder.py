@@ -49,7 +49,7 @@ class EncoderDecoder(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model = model.requires_grad_(False)  # torch can't convert attention whose bias wants a gradient
+        self.model = model
 
     def forward(
         self,

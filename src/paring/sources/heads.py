@@ -4,12 +4,15 @@ import re
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 
 from paring.errors import InputError
+from paring.serve.images import PIXELS
 from paring.sources.hub import PROCESSOR_FILE, file_in
 from paring.sources.sentence_files import is_cross_encoder, modules_in
-from paring.tasks import HEADS
+from paring.sources.wrappers import IMAGE_TOWER, TEXT_TOWER, has_two_towers
+from paring.tasks import HEADS, ImageEmbedding, MultiRegression
 
 _TASKS = {"regression": "scoring", "multi_label_classification": "multi-label"}
 
@@ -21,17 +24,23 @@ def embeds(folder: Path | None, task: str | None) -> bool:
 def kind_of(name: str, architecture: str, folder: Path | None, task: str | None) -> str:
     """`task` is the one that was asked for."""
     has_images = bool(file_in(folder, PROCESSOR_FILE))
-    if embeds(folder, task) and not has_images and "ForImageClassification" not in architecture:
+    if has_two_towers(architecture):
+        return IMAGE_TOWER if task == ImageEmbedding.name else TEXT_TOWER
+    is_tower = re.search(HEADS[TEXT_TOWER][0].architectures, architecture)
+    if embeds(folder, task) and not (has_images or is_tower or "ForImageClassification" in architecture):
         return "embedder"
+    sees_images = has_images and getattr(getattr(transformers, architecture, None), "main_input_name", PIXELS) == PIXELS
+    sees_images &= not re.search("EncoderDecoder|Causal", architecture)
     for kind, (head, _) in HEADS.items():
         # Models of speech and images are named as those from text to text are.
         is_listed = kind != "encoder-decoder" or architecture in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.values()
-        if is_listed and re.search(head.architectures, architecture) and (has_images or not head.needs_image_processor):
+        is_listed &= not head.needs_image_processor or sees_images
+        if is_listed and re.search(head.architectures, architecture):
             return kind
+    advice = "" if has_images else "; for the mean of its token vectors, give --task embedding"
     raise InputError(
-        f"{name} is a {architecture}. Paring takes classifiers of texts, tokens or images, scorers, embedders, "
-        "extractive question answerers, and causal or encoder-decoder language models; for the mean of its "
-        "token vectors, give --task embedding."
+        f"{name} is a {architecture}. Paring takes classifiers and embedders of texts or images, taggers, scorers, "
+        f"extractive question answerers, and causal or encoder-decoder language models{advice}."
     )
 
 
@@ -56,6 +65,8 @@ def task_of(config: Any, activation: str | None = None) -> tuple[str, bool]:
 
     That is as transformers' pipelines have it, unless the model names an `activation` for `CrossEncoder`.
     """
+    if config.num_labels > 1 and config.problem_type == "regression" and activation != "Sigmoid":
+        return MultiRegression.name, False
     if config.num_labels > 1:
         return "multi-label" if activation == "Sigmoid" else _TASKS.get(config.problem_type, "classification"), False
     task = _TASKS.get(config.problem_type, "scoring")

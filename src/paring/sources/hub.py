@@ -16,7 +16,7 @@ PROCESSOR_FILE = "preprocessor_config.json"
 ADAPTER_FILE = "adapter_config.json"
 MODULES_FILE = "modules.json"
 _COMPANIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
-_WEIGHTS = ["model*.safetensors", "adapter_model.safetensors", "[0-9]*/model*.safetensors"]
+_WEIGHTS = ["model*.safetensors", "adapter_model.safetensors", "[0-9]*/model*.safetensors", "[0-9]*/pytorch_model.bin"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*"]
 # Without one of these, a model would still open, and give other answers.
 _SETTINGS = (MODULES_FILE, ADAPTER_FILE, "config_sentence_transformers.json", "generation_config.json")
@@ -44,6 +44,10 @@ class Location:
 
 def model_folder(location: Location, *, weights: bool = True) -> Path:
     """The revision's latest commit; or, if the hub can't be reached, the one in the cache."""
+    if Path(location.name).is_file():
+        raise InputError(
+            f"{location.name} is one file. Paring needs the torch model that it was made from: give its folder or name."
+        )
     root = Path(location.name) if Path(location.name).is_dir() else _snapshot(location, weights)
     if not (folder := root / location.within("")).is_dir():
         raise InputError(f"The model {location.name!r} has no subfolder {location.subfolder!r}. Check --subfolder.")
@@ -84,14 +88,10 @@ def _snapshot(location: Location, weights: bool) -> Path:
         # The download would wait without end for a hub that doesn't answer.
         hub = huggingface_hub.HfApi()
         hub.model_info(location.name, revision=location.revision or "main", timeout=_SECONDS_FOR_THE_HUB)
-        return Path(
-            huggingface_hub.snapshot_download(
-                location.name,
-                revision=location.revision,
-                allow_patterns=[location.within(pattern) for pattern in _COMPANIONS + (_WEIGHTS if weights else [])],
-                ignore_patterns=[location.within(pattern) for pattern in _OTHER_RUNTIMES],
-            )
-        )
+        root = _download(location, _COMPANIONS + (_WEIGHTS if weights else []))
+        if weights and not any(root.glob(location.within("*model*.safetensors"))):
+            return _download(location, ["pytorch_model*.bin"])
+        return root
     except errors.RevisionNotFoundError as error:
         raise InputError(
             f"The model {location.name!r} has no revision {location.revision!r}. Give a branch, a tag or a commit."
@@ -101,12 +101,27 @@ def _snapshot(location: Location, weights: bool) -> Path:
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx2.HTTPError) as error:
         if (cached := cached_folder(location)) and _has_its_settings(cached, location):
             return next(path for path in (cached, *cached.parents) if path.parent.name == "snapshots")
+        if isinstance(error, errors.GatedRepoError):
+            raise InputError(
+                f"The model {location.name!r} is gated. Accept its terms on the hub, and log in with `hf auth login`."
+            ) from error
         if isinstance(error, errors.RepositoryNotFoundError):
             raise _not_found(location) from error
         raise InputError(
             f"The model {location.name!r} isn't in the cache, and the hub can't be reached or refuses it: "
             f"{first_line(error.__cause__ or error).rstrip('.')}. Try again, or give the model's folder."
         ) from error
+
+
+def _download(location: Location, patterns: list[str]) -> Path:
+    return Path(
+        huggingface_hub.snapshot_download(
+            location.name,
+            revision=location.revision,
+            allow_patterns=list(map(location.within, patterns)),
+            ignore_patterns=list(map(location.within, _OTHER_RUNTIMES)),
+        )
+    )
 
 
 def _not_found(location: Location) -> InputError:

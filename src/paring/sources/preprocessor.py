@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from paring.errors import InputError
@@ -16,7 +17,7 @@ _USUAL_CROP_SHARE = 224 / 256
 def read_preprocessor(processor: Any) -> ImageInputs:
     generator = np.random.default_rng(0)
     probes = [Image.fromarray(generator.integers(256, size=(*shape, 3), dtype=np.uint8)) for shape in _PROBE_SHAPES]
-    wanted = [np.asarray(processor(probe, return_tensors="np")[PIXELS][0]) for probe in probes]
+    wanted = [_pixels(processor, probe) for probe in probes]
     if wanted[0].shape == wanted[1].shape and len(wanted[0]) == 3:
         for inputs in _readings(processor, wanted[0].shape[1:]):
             if all(
@@ -30,20 +31,21 @@ def read_preprocessor(processor: Any) -> ImageInputs:
     )
 
 
+def _pixels(processor: Any, image: Image.Image) -> NDArray[np.float32]:
+    return np.asarray(processor(image, return_tensors="np")[PIXELS][0])
+
+
 def _readings(processor: Any, size: tuple[int, int]) -> Iterator[ImageInputs]:
     """Processors differ in what their `size` means."""
-
-    def setting(name: str, switch: str, otherwise: float) -> Any:
-        return np.broadcast_to(getattr(processor, name) if getattr(processor, switch, False) else otherwise, 3)
-
-    spread = setting("image_std", "do_normalize", 1.0)
-    gain = (setting("rescale_factor", "do_rescale", 1.0) / spread).tolist()
-    shift = (-setting("image_mean", "do_normalize", 0.0) / spread).tolist()
+    flipped = bool(getattr(processor, "do_flip_channel_order", False))
+    # However it rescales and normalises, black and white show the line that it all comes to.
+    plain = (Image.new("RGB", _PROBE_SHAPES[0], colour) for colour in ("black", "white"))
+    black, white = (_pixels(processor, image)[:: -1 if flipped else 1, size[0] // 2, size[1] // 2] for image in plain)
+    gain, shift = ((white.astype(float) - black) / 255).tolist(), black.tolist()
     resizes: list[int | tuple[int, int] | None] = [size, None]
     if edge := processor.size.get("shortest_edge"):
         resizes += [edge, int(edge / (getattr(processor, "crop_pct", None) or _USUAL_CROP_SHARE))]
     if height := processor.size.get("height"):
         resizes.append((height, processor.size.get("width")))
-    flipped = bool(getattr(processor, "do_flip_channel_order", False))
     for resize in resizes:
         yield ImageInputs(resize, int(processor.resample), size, gain, shift, flipped)

@@ -14,7 +14,6 @@ from torch import nn
 from paring.errors import InputError, first_line
 from paring.serve.manifest import Origin
 from paring.sources.adapters import Adapter
-from paring.sources.decoder import GENERATORS
 from paring.sources.heads import embeds, kind_of, number_classes_from_zero, task_of
 from paring.sources.hub import (
     ADAPTER_FILE,
@@ -38,6 +37,7 @@ from paring.sources.sentence_files import (
 )
 from paring.sources.source import Source
 from paring.sources.tokenizing import lower_cased
+from paring.sources.wrappers import IMAGE_TOWER, TEXT_TOWER, class_of, wrapped
 from paring.tasks import HEADS
 
 _NO_CODE = {"trust_remote_code": False}
@@ -62,7 +62,8 @@ def from_hub(location: Location, task: str | None, head: str | None = None, clas
             config.num_labels = adapter.classes
         model, missing = _load(name, base, config, kind, architecture, new_head=bool(adapter and adapter.classes))
         with _loading(name):
-            found = [both for both in map(preprocessors, (own, base)) if any(part is not None for part in both)]
+            pairs = (preprocessors(place, kind) for place in (own, base))
+            found = [both for both in pairs if any(part is not None for part in both)]
     if adapter:
         missing = adapter.lacks(missing)
     if missing := sorted(key for key in missing if not (head or (kind == "embedder" and key.startswith("pooler.")))):
@@ -84,18 +85,18 @@ def from_pretrained_module(model: Any, task: str | None) -> Source:
     name, class_name, folder = model.name_or_path, type(model).__name__, None
     with suppress(InputError, ValueError):  # that place may be gone, and the user may have given a tokenizer
         folder = _folder_beside(name, task) if name else None
-    tokenizer, processor = preprocessors(folder)
     if getattr(transformers, class_name, None) is not type(model):
-        return _describe_own_class(model, tokenizer, processor)
+        return _describe_own_class(model, *preprocessors(folder))
     kind = kind_of(class_name, class_name, folder, task)
-    return _describe(
-        model.base_model if kind == "embedder" else model, name or class_name, kind, folder, tokenizer, processor
-    )
+    model.config.architectures = [class_name]
+    model = model.base_model if kind == "embedder" else model
+    return _describe(model, name or class_name, kind, folder, *preprocessors(folder, kind))
 
 
-def preprocessors(folder: Path | None) -> tuple[Any, Any]:
+def preprocessors(folder: Path | None, kind: str | None = None) -> tuple[Any, Any]:
     """The model's tokenizer and its image processor. It has one of them, if any."""
-    if file_in(folder, PROCESSOR_FILE):
+    names = {TEXT_TOWER: [], IMAGE_TOWER: [PROCESSOR_FILE, "processor_config.json"]}.get(kind or "", [PROCESSOR_FILE])
+    if any(file_in(folder, name) for name in names):
         return None, transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", **_NO_CODE)
     # Without any of these files, transformers makes up an empty tokenizer.
     if any(file_in(folder, name) for name in TOKENIZER_FILES):
@@ -129,7 +130,7 @@ def _loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its readers' errors have no common base
-        raise InputError(f"The model {name!r} can't be loaded from safetensors: {first_line(error)}") from error
+        raise InputError(f"The model {name!r} can't be loaded: {first_line(error)}") from error
 
 
 def _load(
@@ -137,11 +138,11 @@ def _load(
 ) -> tuple[Any, Collection[str]]:
     """The model, and the names of the weights that its files lack."""
     with _loading(name):
-        model, loading = getattr(transformers, HEADS[kind][0].auto_class).from_pretrained(
+        model, loading = class_of(kind, config).from_pretrained(
             folder,
             config=config,
             dtype=torch.float32,
-            use_safetensors=True,
+            weights_only=True,
             output_loading_info=True,
             ignore_mismatched_sizes=new_head,
             **_NO_CODE,
@@ -163,11 +164,12 @@ def _describe(model: Any, name: str, kind: str, folder: Path | None, tokenizer: 
     # A folder's path would tell those who get the output about this machine.
     origin = Origin(Path(name).resolve().name if Path(name).is_dir() else name, kind, commit_of(folder))
     classes = number_classes_from_zero(config) if kind.endswith(("classifier", "tagger")) else ()
-    source = Source(
-        model, origin, HEADS[kind][1].name, classes, tokenizer, config, processor, reference=sharing_weights(model)
-    )
-    if kind in GENERATORS:
-        return replace(source, module=GENERATORS[kind](model))
+    if kind == TEXT_TOWER and tokenizer is not None:
+        tokenizer.model_input_names = ["input_ids", "attention_mask"]
+        config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    reference = sharing_weights(wrapped(model, kind) if kind in (TEXT_TOWER, IMAGE_TOWER) else model)
+    module, task = wrapped(model, kind), HEADS[kind][1].name
+    source = Source(module, origin, task, classes, tokenizer, config, processor, reference=reference)
     if not kind.endswith("classifier") and kind != "embedder":
         return source
     if kind == "embedder" or is_cross_encoder(folder):

@@ -22,11 +22,10 @@ from paring.serve.folder import open_folder, reading
 from paring.serve.manifest import WEIGHTS_FILE, Manifest
 from paring.sources.attention import AttentionStudent
 from paring.sources.cascade import put_cascade_together
-from paring.sources.decoder import GENERATORS
 from paring.sources.edits import put_together
 from paring.sources.sentence import Embedder
 from paring.sources.table import NETWORK_FILE, read_network
-from paring.tasks import HEADS
+from paring.sources.wrappers import class_of, wrapped
 
 _FORMAT_3_NAMES = {r"codes$": "integers", r"\.spread$": ".channel_scale", r"(\.rmsnorm_\w+)\.gain$": r"\1.weight"}
 
@@ -93,10 +92,8 @@ def _skeleton(folder: Path, manifest: Manifest) -> nn.Module:
     if manifest.source.kind == "table":
         return read_network(folder, trained=NETWORK_FILE in manifest.files)
     config = read_config(folder)
-    model = getattr(transformers, HEADS[manifest.source.kind][0].auto_class).from_config(
-        config, trust_remote_code=False
-    )
-    if manifest.source.pooling:
-        return Embedder(model, manifest.source.pooling)
-    wrapper = GENERATORS.get(manifest.source.kind)
-    return wrapper(model) if wrapper else model
+    model_class = class_of(manifest.source.kind, config)
+    is_auto = hasattr(model_class, "from_config")
+    model = model_class.from_config(config, trust_remote_code=False) if is_auto else model_class(config)
+    module = wrapped(model, manifest.source.kind)
+    return Embedder(module, manifest.source.pooling) if manifest.source.pooling else module

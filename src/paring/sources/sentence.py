@@ -24,7 +24,7 @@ class Embedder(nn.Module):
     def forward(self, attention_mask: Tensor, pooling_mask: Tensor | None = None, **inputs: Tensor) -> Tensor:
         """`pooling_mask` leaves the prompt out, as well as the padding."""
         tokens = self.encoder(attention_mask=attention_mask, **inputs)[0]
-        vectors = torch.cat([_pool(mode, tokens, attention_mask, pooling_mask) for mode in self.pooling.modes], 1)
+        vectors = torch.cat([pool(mode, tokens, attention_mask, pooling_mask) for mode in self.pooling.modes], 1)
         for layer, shortcut, spec in zip(self.dense, self.shortcuts, self.pooling.dense, strict=True):
             outputs = layer(vectors).tanh() if spec.tanh else layer(vectors)
             vectors = outputs + shortcut(vectors) if spec.residual else outputs
@@ -33,7 +33,7 @@ class Embedder(nn.Module):
         return vectors[:, : self.pooling.truncate_dim] if self.pooling.truncate_dim else vectors
 
 
-def _pool(mode: str, tokens: Tensor, attention_mask: Tensor, pooling_mask: Tensor | None) -> Tensor:
+def pool(mode: str, tokens: Tensor, attention_mask: Tensor, pooling_mask: Tensor | None = None) -> Tensor:
     """(rows, length, width) and masks of (rows, length) to (rows, width)."""
     if mode == "cls" and pooling_mask is None:
         return tokens[:, 0]  # such a model is padded on the right

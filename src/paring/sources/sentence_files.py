@@ -184,9 +184,11 @@ def _activation(path: str, supported: tuple[str, ...]) -> str:
 
 
 def _weights(folder: Path, path: str) -> dict[str, Tensor]:
-    if (file := file_in(folder, f"{path}/model.safetensors")) is None:
-        raise InputError(f"The model's {path} needs safetensors weights. Save it again with sentence-transformers.")
+    if (file := file_in(folder, f"{path}/model.safetensors") or file_in(folder, f"{path}/pytorch_model.bin")) is None:
+        raise InputError(f"The model's {path} has no weights. Save it again with sentence-transformers.")
     try:
-        return safetensors.torch.load_file(file)
-    except safetensors.SafetensorError as error:
+        return (
+            torch.load(file, "cpu", weights_only=True) if file.suffix == ".bin" else safetensors.torch.load_file(file)
+        )
+    except Exception as error:  # the readers' errors have no common base
         raise InputError(f"The weights in the model's {path} are damaged: {first_line(error)}.") from error

@@ -21,6 +21,7 @@ from paring.serve.manifest import Origin
 from paring.serve.prompts import PromptEncoder, PromptInputs
 from paring.serve.tables import TableEncoder
 from paring.sources.decoder import Decoder, EncoderDecoder
+from paring.sources.experts import EVERY_EXPERT_RUNS, experts_in
 from paring.sources.generating import read_rules, start_id, unapplied_note
 from paring.sources.preprocessor import read_preprocessor
 from paring.sources.rotary import rope_switch
@@ -63,11 +64,10 @@ class Source:
     @property
     def notes(self) -> list[str]:
         """For the report: what the model's files ask for, and Paring doesn't do."""
-        if isinstance(self.module, Decoder | EncoderDecoder) and (
-            note := unapplied_note(self.module.model.generation_config)
-        ):
-            return [note]
-        return []
+        notes = [EVERY_EXPERT_RUNS] if self.origin.kind != "module" and experts_in(self.module) else []
+        if isinstance(self.module, Decoder | EncoderDecoder):
+            notes += filter(None, [unapplied_note(self.module.model.generation_config)])
+        return notes
 
     @property
     def default_length(self) -> int:
@@ -140,12 +140,12 @@ class Source:
         if isinstance(self.inputs, TextInputs):
             length = max_length or self.inputs.max_length
             return TextEncoder(backend, replace(self.inputs, max_length=length, pairs=pairs, places=places))
-        if self.tokenizer.pad_token_id is None:
-            raise InputError(f"The tokenizer of {self.origin.name} has no padding token. Set its pad_token.")
+        # Any token will do, since padding is only used where it changes no answer.
+        pad_ids = (self.tokenizer.pad_token_id, getattr(self.config, "pad_token_id", None), 0)
         inputs = TextInputs(
             self._text_input_names(),
             max_length or self.default_length,
-            self.tokenizer.pad_token_id,
+            next(number for number in pad_ids if number is not None),
             pad_left=self.tokenizer.padding_side == "left",
             pairs=pairs,
             places=places,
@@ -169,7 +169,8 @@ class Source:
     def positions(self, max_length: int | None) -> int | None:
         """The most tokens that the model takes, if it says. A `max_length` past that is refused."""
         limits = [self.tokenizer.model_max_length]
-        if positions := getattr(self.config, "max_position_embeddings", None):
+        config = getattr(self.config, "text_config", self.config)
+        if positions := getattr(config, "max_position_embeddings", None):
             # Where positions are counted from the padding entry on, those up to it are lost.
             tables = [t for t in self.module.modules() if isinstance(t, nn.Embedding) and t.num_embeddings == positions]
             limits.append(positions - max((t.padding_idx + 1 for t in tables if t.padding_idx is not None), default=0))

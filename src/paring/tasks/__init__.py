@@ -6,6 +6,7 @@ from paring.tasks.classification import Classification
 from paring.tasks.embedding import Embedding
 from paring.tasks.generation import Generation
 from paring.tasks.image_embedding import ImageEmbedding
+from paring.tasks.multi_regression import MultiRegression
 from paring.tasks.multilabel import MultiLabel
 from paring.tasks.regression import Regression
 from paring.tasks.scoring import Scoring
@@ -21,6 +22,7 @@ TASKS: dict[str, type[Task]] = {
         MultiLabel,
         Scoring,
         Regression,
+        MultiRegression,
         Embedding,
         ImageEmbedding,
         Tokens,

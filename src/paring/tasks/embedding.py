@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -33,7 +34,10 @@ def _overlap(outputs: Array, original: Array) -> Scorer:
 
 class Embedding(Task):
     name = "embedding"
-    heads = (Head("embedder", "AutoModel", "^$"),)  # any encoder, if its files or the user say so
+    heads: ClassVar[Sequence[Head]] = (
+        Head("embedder", "AutoModel", "^$"),  # any encoder, if its files or the user say so
+        Head("text-tower", "AutoModel", "TextModelWithProjection$|^Siglip.*TextModel$"),
+    )
     output_name = "sentence_embedding"
     has_label_loss = False
 

@@ -12,5 +12,8 @@ _POOLED = Outputs("tensor", ("pooler_output",))
 @dataclass(frozen=True)
 class ImageEmbedding(Embedding):
     name = "image-embedding"
-    heads = (Head("image-embedder", "AutoModel", "Model$", needs_image_processor=True),)
+    heads = (
+        Head("image-embedder", "AutoModel", "Model$", needs_image_processor=True),
+        Head("image-tower", "AutoModel", "VisionModelWithProjection$"),
+    )
     outputs: Outputs | None = _POOLED

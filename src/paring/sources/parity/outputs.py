@@ -119,8 +119,8 @@ def _library_inputs(source: Source, encoder: Encoder, row: Rows) -> Batch:
 def _sentence_reference(source: Source, class_name: str, task: Task) -> Reference:
     import sentence_transformers
 
-    # The folder's own settings could name pickled weights, or an attention kernel on the hub.
-    loading = {"dtype": torch.float32, "use_safetensors": True}
+    # The folder's own settings could name an attention kernel on the hub.
+    loading = {"dtype": torch.float32, "weights_only": True}
     loading["attn_implementation"] = source.config._attn_implementation
     with explained("can't be opened by sentence-transformers", "Check that it works there."):
         model = getattr(sentence_transformers, class_name)(
