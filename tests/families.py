@@ -69,6 +69,7 @@ FAMILIES = {
     "mBART": ("MBartForConditionalGeneration", _BART),
     "Marian": ("MarianMTModel", _BART | {"decoder_vocab_size": len(models.VOCABULARY)}),
     "ViT": ("ViTForImageClassification", _IMAGE),
+    "BEiT": ("BeitForImageClassification", _IMAGE | {"use_relative_position_bias": True}),
     "DINOv2": ("Dinov2Model", _IMAGE),
     "CLIP, images": ("CLIPVisionModelWithProjection", _IMAGE),
     "CLIP, texts": ("CLIPTextModelWithProjection", {}),

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import paring
+from paring.backends.onnx.exporter import OnnxExporter
 from paring.data.rows import text_rows
 from paring.ir.network import to_batch
 from paring.ir.stack import Stack
@@ -18,6 +19,7 @@ from paring.ir.trace import same_values
 from paring.pipeline import run
 from paring.serve.encoding import TextEncoder
 from paring.serve.session import Session
+from paring.sources.opening import open_source
 from paring.sources.reopen import load_model
 
 pytestmark = pytest.mark.integration
@@ -92,3 +94,14 @@ def test_a_family_with_parts_of_its_own_is_quantized(name, runs, tmp_path):
     _, integers = models.layer_weights(result.save(tmp_path / "output") / "model.onnx")
     assert integers > 20_000
     assert load_model(tmp_path / "output").is_quantized
+
+
+def test_scores_by_distance_have_a_portable_form(tmp_path):
+    network = models.captured(open_source(families.save("DeBERTa-v3", tmp_path / "model"), None).module)
+    exporter, batch = OnnxExporter(network, models.batch(8, 3, 5), "logits", portable=True), models.batch(30, 2)
+    assert same_values(models.run_file(exporter.write(network, tmp_path / "model.onnx"), batch), network(**batch))
+
+
+def test_an_image_embedder_takes_an_attention_student(runs, tmp_path):
+    result = paring.distill(families.save("DINOv2", tmp_path / "model"), families.data("DINOv2"), student="attention")
+    assert paring.load(result.save(tmp_path / "output")).predict(families.data("DINOv2", 2)).shape == (2, 64)

@@ -72,6 +72,10 @@ class Attention(nn.Module):
         """As BERT's."""
         return not (self.side.names or self.is_causal or self.query_norm or self.key_norm or self.sharing > 1)
 
+    @property
+    def distance_tables(self) -> list[Tensor]:
+        return [table for table in (self.seen_by_queries, self.seen_by_keys) if table is not None]
+
     def unit_tensors(self) -> dict[str, Tensor]:
         """What it holds for each unit, along the first axis."""
         tensors = {"memory": rows_by_unit(self.memory, (self.head_size,) * 2)} if self.memory else {}

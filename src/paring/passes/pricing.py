@@ -97,7 +97,10 @@ def _weights_of_a_unit(sublayer: Sublayer) -> int:
     of_memory = (
         2 * mixer.head_size * mixer.memory.weight.shape[1] if isinstance(mixer, Attention) and mixer.memory else 0
     )
-    return (sum(mixer.input_sizes) + mixer.size) * sublayer.width + of_memory
+    of_distances = (
+        sum(table.shape[1:].numel() for table in mixer.distance_tables) if isinstance(mixer, Attention) else 0
+    )
+    return (sum(mixer.input_sizes) + mixer.size) * sublayer.width + of_memory + of_distances
 
 
 def _total(table: LatencyTable, works: list[Work]) -> float:

@@ -22,6 +22,7 @@ from paring.sources.attention import AttentionStudent, design_within
 from paring.sources.opening import open_student
 from paring.sources.source import Source
 from paring.tasks import Sequences
+from paring.tasks.tensors import Tensors
 from paring.train.loader import shuffled_batches
 
 _ROOM_TO_PRUNE = 1.3  # a designed student starts with this many times the weights that it may keep
@@ -73,7 +74,7 @@ def student_job(job: Job, options: DistillOptions) -> Job:
 
 def _designed(job: Job, options: DistillOptions, batch: Batch, wanted: torch.Tensor) -> Source:
     image, *others = batch.values()
-    if others or image.ndim != 4 or wanted.ndim != 2 or job.task.outputs:
+    if others or image.ndim != 4 or wanted.ndim != 2 or isinstance(job.task, Tensors):
         raise InputError(f"--student {ATTENTION} stands in for a model that takes one image, and gives one vector.")
     module = job.source.module
     tensors = module.to_float().parameters() if isinstance(module, Network) else module.parameters()

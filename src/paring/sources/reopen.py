@@ -27,7 +27,11 @@ from paring.sources.sentence import Embedder
 from paring.sources.table import NETWORK_FILE, read_network
 from paring.sources.wrappers import class_of, wrapped
 
-_FORMAT_3_NAMES = {r"codes$": "integers", r"\.spread$": ".channel_scale", r"(\.rmsnorm_\w+)\.gain$": r"\1.weight"}
+_FORMAT_3_NAMES = {
+    r"\.(fine_)?codes$": r".\1integers",
+    r"\.spread$": ".channel_scale",
+    r"(\.rmsnorm_\w+)\.gain$": r"\1.weight",
+}
 
 
 def load_torch(folder: str | os.PathLike[str], module: nn.Module | None = None) -> nn.Module:

@@ -124,8 +124,8 @@ def _by_distance(build: Builder, heads: ir.Value, vectors: Tensor | None, distan
     """As in `paring.ir.attention`. The vectors are stored in half precision, and widened when the file is loaded."""
     assert vectors is not None
     op, flat = build.op, build.op("Reshape", distances, [-1])
-    nearest, stored = op("ReduceMin", flat), op("Cast", vectors.half(), to=ir.DataType.FLOAT)
-    needed = op("Slice", stored, nearest, op("Add", op("ReduceMax", flat), [1]), [1])
+    nearest, stored = op("ReduceMin", flat), op("Cast", vectors.half()[None], to=ir.DataType.FLOAT)
+    needed = op("Slice", stored, nearest, op("Add", op("ReduceMax", flat), [1]), [2])
     products = op("FusedMatMul", heads, needed, transB=1, domain=RUNTIME_DOMAIN)
     shape = op("Concat", op("Shape", heads, end=3), [1], axis=0)
     return op("GatherElements", products, op("Expand", op("Sub", distances, nearest), shape), axis=3)

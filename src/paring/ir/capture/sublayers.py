@@ -156,13 +156,19 @@ def _ways_to_mask(residual: _Residual, found: FoundAttention, trace: Trace) -> I
         if not (side.past_key or side.memory) and bool(((value == 0) | (value == 1)).all())
     }
     paddings = [Padding(name, marks_padding) for name in flags for marks_padding in (False, True)]
-    # A short example can't show a window, so a model with rotary positions keeps its own mask.
-    if not (side.names and found.mask):
+    # A short example can't show a window, so a model with rotary positions keeps its own mask. So does one with a
+    # learned bias, which may be zero in the fresh model that an output is reopened with.
+    if not (found.mask and (side.names or _is_learned(found.mask, trace))):
         yield from paddings if any(node.op == "placeholder" for node in others) else [None]
     if found.mask:
         found.use_mask(trace)
         yield from (padding for padding in paddings if len(flags[padding.name].unique()) == 2)
         yield None
+
+
+def _is_learned(bias: fx.Node, trace: Trace) -> bool:
+    stored = (trace[node] for node in reachable([bias], data_inputs) if node.op == "get_attr")
+    return any(isinstance(value, Tensor) and value.is_floating_point() and value.ndim > 1 for value in stored)
 
 
 def _reproduces(found: Found, residual: _Residual, trace: Trace) -> bool:

@@ -2,6 +2,7 @@
 
 from itertools import permutations
 
+import torch
 from torch import fx
 
 from paring.ir.capture.attention import ATTENTION_CORES
@@ -10,15 +11,20 @@ from paring.ir.trace import argument, data_inputs, data_users, operator, reachab
 
 def regroup_sums(graph: fx.Graph) -> None:
     for total in filter(_is_plain_sum, list(graph.nodes)):
-        for inner, third in permutations(total.all_input_nodes):
-            if not _is_plain_sum(inner) or len(inner.users) > 1:
-                continue
-            for first, second in permutations(inner.all_input_nodes):
-                if _is_parallel_block(first, second, third) or _are_two_biases(first, third, total):
-                    with graph.inserting_before(total):
-                        total.args = graph.call_function(total.target, (first, third)), second
-                    graph.erase_node(inner)
-                    break
+        _regroup(graph, total)
+
+
+def _regroup(graph: fx.Graph, total: fx.Node) -> None:
+    """(first + second) + third to (first + third) + second"""
+    for inner, third in permutations(total.all_input_nodes):
+        for first, second in (
+            permutations(inner.all_input_nodes) if _is_plain_sum(inner) and len(inner.users) == 1 else ()
+        ):
+            if _is_parallel_block(first, second, third) or _are_two_biases(first, third, total):
+                with graph.inserting_before(total):
+                    total.args = graph.call_function(torch.ops.aten.add.Tensor, (first, third)), second
+                graph.erase_node(inner)
+                return
 
 
 def _is_plain_sum(node: fx.Node) -> bool:
