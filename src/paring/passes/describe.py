@@ -39,10 +39,10 @@ def layers(original: Network, compressed: Network) -> list[LayerCut]:
     ] + channel_groups
 
 
-def distilling(mix: Mix, student: str | None, lessons: int) -> list[str]:
+def distilling(mix: Mix, student: str | None, batches: int) -> list[str]:
     said = [f"The student, {student}, was matched to the teacher layer by layer."] if student else []
     said += ["The teacher went on learning from the labels, in the same steps."] if mix.online else []
-    return [*said, f"It trained on {lessons:,} batches, with alpha {mix.alpha:g} and beta {mix.beta:g}."]
+    return [*said, f"It trained on {batches:,} batches, with alpha {mix.alpha:g} and beta {mix.beta:g}."]
 
 
 def parameters(original: Network, compressed: Network) -> str:

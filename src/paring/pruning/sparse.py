@@ -36,6 +36,20 @@ def sparse_weights(network: Network, sparsity: Sparsity) -> list[Tensor]:
     ]
 
 
+def saliency(weight: Tensor, mean_squared_gradient: Tensor) -> Tensor:
+    """How much the loss would rise without each weight, on one scale for all layers."""
+    return weight.abs() * mean_squared_gradient.sqrt()
+
+
+def cubic_sparsity(final: float, way: float) -> float:
+    """Zhu and Gupta's schedule."""
+    return final * (1 - (1 - way) ** 3)
+
+
+def exchanged_fraction(share_of_the_run: float) -> float:
+    return _FIRST_FRACTION * (_LAST_EXCHANGE - share_of_the_run) / (_LAST_EXCHANGE - THINNING_SHARE)
+
+
 class SparseMomentum:
     """Called after each step of training, it holds the inactive weights at zero, and now and then changes them."""
 
@@ -44,7 +58,7 @@ class SparseMomentum:
         self._layers = [
             _Layer(weight, torch.ones_like(weight, dtype=torch.bool)) for weight in sparse_weights(network, sparsity)
         ]
-        self._total = sum(sublayer.weight.numel() for sublayer in self._layers)
+        self._total = sum(layer.weight.numel() for layer in self._layers)
         self._updated, self._thinned = 0.0, False
 
     @torch.no_grad()
@@ -54,62 +68,59 @@ class SparseMomentum:
         if done - self._updated < _LAST_EXCHANGE / _UPDATES or not all(layer.weight in adam for layer in self._layers):
             return
         self._updated = done
-        # How much the loss would rise without a weight, on one scale for all layers.
-        scores = [layer.weight.abs() * adam[layer.weight]["exp_avg_sq"].sqrt() for layer in self._layers]
+        scores = [saliency(layer.weight, adam[layer.weight]["exp_avg_sq"]) for layer in self._layers]
         if not self._thinned:
             self.thin(min(1.0, done / THINNING_SHARE), scores)
         elif done < _LAST_EXCHANGE:
-            fraction = _FIRST_FRACTION * (_LAST_EXCHANGE - done) / (_LAST_EXCHANGE - THINNING_SHARE)
-            self.exchange(fraction, scores, [adam[layer.weight]["exp_avg"].abs() for layer in self._layers])
+            momenta = [adam[layer.weight]["exp_avg"].abs() for layer in self._layers]
+            self.exchange(exchanged_fraction(done), scores, momenta)
 
     @torch.no_grad()
     def finish(self) -> None:
         """A run too short to have reached the budget reaches it now."""
         if not self._thinned:
-            self.thin(1.0, [sublayer.weight.abs() / sublayer.weight.norm() for sublayer in self._layers])
+            self.thin(1.0, [layer.weight.abs() / layer.weight.norm() for layer in self._layers])
         self._mask()
 
     @torch.no_grad()
     def thin(self, way: float, scores: list[Tensor]) -> None:
         """Go this part of the way to the budget, quickly at first, by switching off the weakest of all layers."""
-        share, self._thinned = self._sparsity.share, way >= 1
+        self._thinned = way >= 1
         scores = [score.masked_fill(~layer.active, -1) for layer, score in zip(self._layers, scores, strict=True)]
         ranks = torch.cat([score.masked_fill(self._safe(score), torch.inf).flatten() for score in scores])
-        going = round(share * (1 - (1 - way) ** 3) * self._total)
+        going = round(cubic_sparsity(self._sparsity.share, way) * self._total)
         masks = torch.ones_like(ranks, dtype=torch.bool)
         masks[ranks.topk(going, largest=False, sorted=False).indices] = False
-        for sublayer, mask in zip(
+        for layer, mask in zip(
             self._layers, masks.split([layer.weight.numel() for layer in self._layers]), strict=True
         ):
-            sublayer.active = mask.view(sublayer.weight.shape)
+            layer.active = mask.view(layer.weight.shape)
         self._mask()
 
     @torch.no_grad()
     def exchange(self, fraction: float, scores: list[Tensor], momenta: list[Tensor]) -> None:
         """Each layer drops this fraction of its weakest weights. As many regrow, from zero, where the momentum is."""
-        counts = [round(fraction * int(sublayer.active.sum())) for sublayer in self._layers]
+        counts = [round(fraction * int(layer.active.sum())) for layer in self._layers]
         if self._sparsity.run:
-            for sublayer, count, score, momentum in zip(self._layers, counts, scores, momenta, strict=True):
-                self._exchange_in_runs(sublayer, count, score, momentum)
+            for layer, count, score, momentum in zip(self._layers, counts, scores, momenta, strict=True):
+                self._exchange_in_runs(layer, count, score, momentum)
         else:
-            for sublayer, count, score in zip(self._layers, counts, scores, strict=True):
-                weakest = score.masked_fill(~sublayer.active, torch.inf).flatten().topk(count, largest=False).indices
-                sublayer.active.view(-1)[weakest] = False
+            for layer, count, score in zip(self._layers, counts, scores, strict=True):
+                weakest = score.masked_fill(~layer.active, torch.inf).flatten().topk(count, largest=False).indices
+                layer.active.view(-1)[weakest] = False
             self._mask()
-            for sublayer, count, momentum in zip(
-                self._layers, self._divide(sum(counts), momenta), momenta, strict=True
-            ):
-                sublayer.active.view(-1)[momentum.masked_fill(sublayer.active, -1).flatten().topk(count).indices] = True
+            for layer, count, momentum in zip(self._layers, self._divide(sum(counts), momenta), momenta, strict=True):
+                layer.active.view(-1)[momentum.masked_fill(layer.active, -1).flatten().topk(count).indices] = True
         self._mask()
 
     def _divide(self, freed: int, momenta: list[Tensor]) -> list[int]:
         """By each layer's share of the momentum of its active weights, on their own scale, as far as it has room."""
         sizes = [
-            float(momentum[sublayer.active].sum() * sublayer.weight[sublayer.active].abs().mean().nan_to_num())
-            for sublayer, momentum in zip(self._layers, momenta, strict=True)
+            float(momentum[layer.active].sum() * layer.weight[layer.active].abs().mean().nan_to_num())
+            for layer, momentum in zip(self._layers, momenta, strict=True)
         ]
         shares = torch.tensor(sizes, dtype=torch.float64) + 1e-30
-        room = torch.tensor([int((~sublayer.active).sum()) for sublayer in self._layers])
+        room = torch.tensor([int((~layer.active).sum()) for layer in self._layers])
         counts = torch.zeros_like(room)
         while left := freed - int(counts.sum()):
             wanted = shares * (counts < room)
@@ -119,14 +130,14 @@ class SparseMomentum:
             counts = (counts + more).minimum(room)
         return counts.tolist()
 
-    def _exchange_in_runs(self, sublayer: _Layer, count: int, score: Tensor, momentum: Tensor) -> None:
+    def _exchange_in_runs(self, layer: _Layer, count: int, score: Tensor, momentum: Tensor) -> None:
         """A run must keep its number of weights, so none move between layers."""
-        active = self._runs(sublayer.active)
+        active = self._runs(layer.active)
         weakness, going = self._runs(score).masked_fill(~active, torch.inf).min(1)
         coming = self._runs(momentum).masked_fill(active, -1).argmax(1)
         runs = weakness.topk(min(count, len(active)), largest=False).indices
         active[runs, going[runs]], active[runs, coming[runs]] = False, True
-        sublayer.active = self._from_runs(active, sublayer.weight)
+        layer.active = self._from_runs(active, layer.weight)
 
     def _safe(self, score: Tensor) -> Tensor:
         """The weights that may not go: the best of each run, or a few of the layer's best."""
@@ -145,5 +156,5 @@ class SparseMomentum:
         return runs.view(like.movedim(1, -1).shape).movedim(-1, 1).contiguous()
 
     def _mask(self) -> None:
-        for sublayer in self._layers:
-            sublayer.weight.mul_(sublayer.active)
+        for layer in self._layers:
+            layer.weight.mul_(layer.active)

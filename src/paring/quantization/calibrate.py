@@ -199,19 +199,24 @@ def _output_quantizer(outputs: Seen) -> ActivationQuantizer:
     return _least_error_quantizer(outputs, 8, channel_scale**-2, channel_scale)[0]
 
 
+def scale_and_offset(low: Tensor, high: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """The step between integers that span this range, and the integer that stands for zero."""
+    scale = ((high - low) / (2**bits - 1)).clamp(min=1e-12)
+    return scale, (-low / scale).round()
+
+
 def _least_error_quantizer(
     seen: Seen, bits: int, gain: Tensor, channel_scale: Tensor | None
 ) -> tuple[ActivationQuantizer, Tensor]:
     """The range with the least error, each channel counting by its `gain`; and the samples as it rounds them."""
-    top, extremes = 2**bits - 1, seen.extremes if channel_scale is None else seen.extremes / channel_scale
+    extremes = seen.extremes if channel_scale is None else seen.extremes / channel_scale
     low, high = extremes.min().clamp(max=0), extremes.max().clamp(min=0)
 
     def candidate(share: float) -> ActivationQuantizer:
         # Only the longer side is cut short: after an activation, the other has no tail.
         reach = share * torch.maximum(-low, high)
-        start, end = low.clamp(min=-reach), high.clamp(max=reach)
-        scale = ((end - start) / top).clamp(min=1e-12)
-        return ActivationQuantizer(bits, scale.log(), (-start / scale).round(), channel_scale)
+        scale, offset = scale_and_offset(low.clamp(min=-reach), high.clamp(max=reach), bits)
+        return ActivationQuantizer(bits, scale.log(), offset, channel_scale)
 
     def error(quantizer: ActivationQuantizer) -> float:
         typical, rare = ((quantizer(values) - values).square_() for values in (seen.samples, seen.extremes))

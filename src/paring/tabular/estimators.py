@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,6 +41,7 @@ Array = NDArray[Any]
 _MINUS_ONE = ("auto", "label", "unlabeled")
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class _Scarf(BaseEstimator):  # type: ignore[misc]
     """A setting of None is the preset's; `paring.tabular.settings.Settings` describes each.
 
@@ -48,40 +49,21 @@ class _Scarf(BaseEstimator):  # type: ignore[misc]
     `fit` takes `groups` instead: a value for each row.
     """
 
-    def __init__(
-        self,
-        *,
-        preset: str = "default",
-        corruption_rate: float | None = None,
-        replacement: str | None = None,
-        threshold: int | None = None,
-        temperature: float | None = None,
-        width: int | None = None,
-        depth: int | None = None,
-        batch_size: int | None = None,
-        learning_rate: float | None = None,
-        pretrain_steps: int | None = None,
-        categorical: Any = None,
-        group: str | int | bool | None = None,
-        encoding: str | None = None,
-        no_header: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.preset = preset
-        self.corruption_rate = corruption_rate
-        self.replacement = replacement
-        self.threshold = threshold
-        self.temperature = temperature
-        self.width = width
-        self.depth = depth
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.pretrain_steps = pretrain_steps
-        self.categorical = categorical
-        self.group = group
-        self.encoding = encoding
-        self.no_header = no_header
-        self.random_state = random_state
+    preset: str = "default"
+    corruption_rate: float | None = None
+    replacement: str | None = None
+    threshold: int | None = None
+    temperature: float | None = None
+    width: int | None = None
+    depth: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    pretrain_steps: int | None = None
+    categorical: Any = None
+    group: str | int | bool | None = None
+    encoding: str | None = None
+    no_header: bool = False
+    random_state: Any = None
 
     @property
     def report_(self) -> TableReport:
@@ -160,6 +142,7 @@ class ScarfEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Scarf):  
         return self.fitted_.model.network.shape.encoder[-1]
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class _Supervised(_Scarf):
     """`encoder` is a fitted `ScarfEncoder` or its folder, to start from instead of pretraining. It isn't changed.
 
@@ -167,36 +150,16 @@ class _Supervised(_Scarf):
     `minus_one` says whether a target of -1 is a "label" or marks a row as "unlabeled"; "auto" tells from the targets.
     """
 
-    def __init__(
-        self,
-        *,
-        preset: str = "default",
-        encoder: ScarfEncoder | str | os.PathLike[str] | None = None,
-        blend: bool | None = None,
-        compare: bool | None = None,
-        corruption_rate: float | None = None,
-        replacement: str | None = None,
-        threshold: int | None = None,
-        temperature: float | None = None,
-        width: int | None = None,
-        depth: int | None = None,
-        batch_size: int | None = None,
-        learning_rate: float | None = None,
-        pretrain_steps: int | None = None,
-        categorical: Any = None,
-        group: str | int | bool | None = None,
-        minus_one: str = "auto",
-        encoding: str | None = None,
-        no_header: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
+    encoder: ScarfEncoder | str | os.PathLike[str] | None = None
+    blend: bool | None = None
+    compare: bool | None = None
+    minus_one: str = "auto"
 
     def __sklearn_clone__(self) -> Self:
         """A clone keeps the pretrained encoder, which cloning would otherwise untrain."""
-        twin = super().__sklearn_clone__()
-        twin.encoder = self.encoder
-        return twin
+        clone = super().__sklearn_clone__()
+        clone.encoder = self.encoder
+        return clone
 
     def fit(self, X: Any, y: Any, X_unlabeled: Any = None, groups: Any = None) -> Self:
         """Rows whose `y` is missing are unlabelled, as are those of `X_unlabeled`."""

@@ -25,7 +25,7 @@ class TeacherBatch:
 
 
 class TeacherCache:
-    """Lessons in memory, then in a temporary file. When that is full too, the oldest make room."""
+    """The teacher's batches in memory, then in a temporary file. When that is full too, the oldest make room."""
 
     def __init__(self) -> None:
         self._held: list[bytes] = []

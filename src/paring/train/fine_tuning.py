@@ -8,6 +8,7 @@ from torch import Tensor
 
 from paring.ir.network import Batch, Network
 from paring.train.devices import mixed_precision
+from paring.train.learning_rates import unfrozen
 from paring.train.loop import Progress
 from paring.train.retrain import retrain
 from paring.train.schedule import Steps
@@ -28,9 +29,7 @@ def fine_tune(
     progress: Progress,
 ) -> Network | None:
     """A copy in the state with the lowest loss on `held_out`; None if no state beat the original."""
-    network = original.copy().requires_grad_()
-    for path in network.ties().values():  # the table isn't trained, and the two must stay equal
-        network.get_submodule(path).requires_grad_(False)
+    network = unfrozen(original)
 
     def loss(batch: Labelled) -> Tensor:
         return label_loss(network(**batch[0]).float(), batch[1])

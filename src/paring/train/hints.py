@@ -36,6 +36,11 @@ def states_in(calls: Mapping[str, Call]) -> dict[str, State]:
     }
 
 
+def attention_transfer(student_map: Tensor, teacher_map: Tensor) -> Tensor:
+    """Zagoruyko and Komodakis's loss, between normalised maps of (rows, places)."""
+    return (student_map - teacher_map).square().sum(1).mean()
+
+
 def attention_map(state: State, sizes: tuple[int, ...]) -> Tensor:
     """(rows, positions): each place's mean squared feature, interpolated to `sizes`, with a length of 1."""
     if isinstance(state, Flow):  # an image's patches, after any tokens that aren't
@@ -100,7 +105,7 @@ class Hints:
         for match in self._matches:
             state, hint, sublayer = states[match.student], wanted[match.teacher], student.get_submodule(match.student)
             if match.sizes:
-                error = (attention_map(state, match.sizes) - hint).square().sum(1).mean()
+                error = attention_transfer(attention_map(state, match.sizes), hint)
                 total = total + _MAP_WEIGHT / match.deviation * error
             elif isinstance(sublayer, Sublayer) and sublayer.readout and isinstance(state, Flow):
                 values, hint = _alike(state, hint)

@@ -61,10 +61,8 @@ class Pair:
             layer = self.float_model.get_submodule(path)
             assert isinstance(layer, Layer)
             each = [
-                relative_error(
-                    without_padding(actual, sample.batch), without_padding(float_model, sample.batch), layer.form
-                )
-                for actual, float_model in zip(outputs, wanted[path], strict=True)
+                relative_error(without_padding(actual, sample.batch), without_padding(target, sample.batch), layer.form)
+                for actual, target in zip(outputs, wanted[path], strict=True)
             ]
             errors[path] = torch.stack(each).mean()
         return Comparison(output, float_output, errors)

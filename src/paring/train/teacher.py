@@ -30,6 +30,12 @@ class Mix:
     divergence: Loss | None = None
 
 
+def distillation_loss(
+    task: Tensor | float, divergence: Tensor, transfer: Tensor | float, alpha: float, beta: float
+) -> Tensor:
+    return alpha * task + (1 - alpha) * divergence + beta * transfer
+
+
 class Teacher:
     """Gives batches, and marks a student's answers to them. `sample` fixes the scale of each loss term."""
 
@@ -88,12 +94,10 @@ class Teacher:
             teacher_batch = replace(teacher_batch, outputs=answer.outputs.detach(), hints=answer.hints)
         with recording(modules_at(student, self._hints.student_paths if self._hints else [])) as calls:
             outputs = student(**teacher_batch.inputs).float()
-        loss = self.divergence(outputs, teacher_batch)
-        if teacher_batch.labels and self.mix.alpha:
-            loss = (1 - self.mix.alpha) * loss + self.mix.alpha * self._task_loss(outputs, teacher_batch)
-        if self._hints:
-            loss = loss + self.mix.beta * self._hints.loss(student, states_in(calls), teacher_batch.hints)
-        return loss + own
+        alpha = self.mix.alpha if teacher_batch.labels else 0.0
+        task = self._task_loss(outputs, teacher_batch) if alpha else 0.0
+        transfer = self._hints.loss(student, states_in(calls), teacher_batch.hints) if self._hints else 0.0
+        return distillation_loss(task, self.divergence(outputs, teacher_batch), transfer, alpha, self.mix.beta) + own
 
     def divergence(self, outputs: Tensor, teacher_batch: TeacherBatch) -> Tensor:
         return (
