@@ -150,7 +150,7 @@ def test_a_dead_channel_keeps_its_bias(tmp_path):
     np.testing.assert_allclose(models.run_file(file, inputs)[:, 4:8], 0.7, atol=0.02)
 
 
-def test_codes_pass_from_kernel_to_kernel_without_float_between(tmp_path):
+def test_integers_pass_from_kernel_to_kernel_without_float_between(tmp_path):
     inputs = {"input": torch.randn(8, 3, 10, 10)}
     original = models.captured(models.with_statistics(Residual()), inputs)
     network = integers(original, inputs, lambda _: Precision())

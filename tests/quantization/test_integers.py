@@ -43,7 +43,7 @@ def pair(tmp_path_factory):
     return original, network, models.exported(original, network, tmp_path_factory.mktemp("pair"))
 
 
-def test_the_largest_codes_equal_32_bit_arithmetic_and_cannot_saturate(tmp_path):
+def test_the_largest_integers_equal_32_bit_arithmetic_and_cannot_saturate(tmp_path):
     layer = nn.Linear(512, 16)
     nn.init.ones_(layer.weight), nn.init.zeros_(layer.bias)
     layer.weight.data[8:] = -1

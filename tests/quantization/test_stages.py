@@ -55,7 +55,7 @@ def test_scales_span_the_values_and_weights_are_symmetric_without_groups():
     torch.testing.assert_close(levels, torch.tensor([[-2, -2 / 3, 2 / 3, 2]]))
 
 
-def test_the_range_gives_exact_codes_and_the_gradients_of_the_plain_formula():
+def test_the_range_gives_exact_integers_and_the_gradients_of_the_plain_formula():
     quantizer = ActivationQuantizer(3, torch.tensor(-1.0), torch.tensor(2.2))
     inputs, direction = torch.randn(500, requires_grad=True), torch.randn(500)
     scale, zero = quantizer.log_scale.exp(), quantizer.offset + (quantizer.offset.round() - quantizer.offset).detach()

@@ -63,7 +63,7 @@ def test_batches_are_of_similar_length_and_bounded(setting):
     assert sum(mask.sum() for mask in masks) > 0.9 * sum(mask.numel() for mask in masks)
 
 
-def test_a_seed_fixes_the_lessons_and_augmentation_brings_unseen_words(setting):
+def test_a_seed_fixes_the_batches_and_augmentation_brings_unseen_words(setting):
     first, again, other = ([it.inputs["input_ids"].tolist() for it in islice(setting[3](s), 12)] for s in (0, 0, 1))
     assert first == again != other
     tokens = {token for ids in first for row in ids for token in row}
@@ -71,7 +71,7 @@ def test_a_seed_fixes_the_lessons_and_augmentation_brings_unseen_words(setting):
     assert all(row[0] == 2 and row.count(3) == 1 for ids in first for row in ids)
 
 
-def test_repeated_lessons_come_from_the_cache(setting):
+def test_repeated_batches_come_from_the_cache(setting):
     batches = setting[3]()
     assert len(list(islice(batches, 250))) == 250
     assert 100 < len(batches.cache) < 220
@@ -136,7 +136,7 @@ def test_one_pass_shrinks_the_student_and_beats_cutting_alone(setting, clock):
     assert losses[0] < 0.9 * losses[1]
 
 
-def test_lessons_that_were_labelled_ahead_come_first_and_are_not_labelled_again(setting):
+def test_batches_that_were_labelled_ahead_come_first_and_are_not_labelled_again(setting):
     ahead, plain = setting[3](), setting[3]()
     ahead.label_ahead(Steps(5), lambda _: None)
     plain.label_ahead(Steps(5), lambda _: None)
