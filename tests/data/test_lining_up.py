@@ -19,8 +19,8 @@ from paring.data.header import FileOptions
 from paring.data.parts import Part, read_parts
 from paring.options import Options
 from paring.passes.job import prepare
+from paring.serve.results import Predictions
 from paring.tasks import Embedding
-from paring.tuning.history import Results
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 TEXTS = ["good1 word1", "bad1 word2 word3", "good2"]
@@ -152,7 +152,7 @@ def test_an_embedder_takes_the_texts_of_pairs_singly(tmp_path):
     file = tmp_path / "a.csv"
     pd.DataFrame({"sentence1": firsts, "sentence2": seconds, "score": 2.5}).to_csv(file, index=False, encoding="utf-16")
     encoder = transformers.BertModel(transformers.BertConfig(**models.BERT_SIZES))
-    job = prepare(encoder, file, None, Options(task="embedding", encoding="utf-16"), models.tokenizer(), None)
+    job = prepare(encoder, file, None, Options(task="embedding", encoding="utf-16", tokenizer=models.tokenizer()))
     assert (job.encoder.inputs.pairs, job.labels, list(job.train.inputs)) == (False, None, ["text"])
     assert all(set(texts) & set(job.train.inputs["text"]) for texts in (firsts, seconds))
 
@@ -165,7 +165,7 @@ def test_an_embedder_takes_the_texts_of_pairs_singly(tmp_path):
 
 def printed_results(capsys, *chunks):
     rows = len(next(iter(chunks[0].values())))
-    write_csv(Results(chunk, Part(None, np.ones(rows, bool), np.zeros(rows, bool))) for chunk in chunks)
+    write_csv(Predictions(chunk, Part(None, np.ones(rows, bool), np.zeros(rows, bool))) for chunk in chunks)
     return capsys.readouterr().out
 
 

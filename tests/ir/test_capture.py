@@ -89,8 +89,9 @@ def classifier(family, **settings):
             4,
         ),
         (lambda: models.HandWritten(CausalBlock), 4),
+        (lambda: classifier("DebertaV2", relative_attention=True, pos_att_type=["c2p"], pooler_hidden_size=96), 4),
     ],
-    ids=["shared-keys", "partly-rotary", "window", "causal"],
+    ids=["shared-keys", "partly-rotary", "window", "causal", "by-distance"],
 )
 def test_other_kinds_of_attention_are_the_same_block(make, units, tmp_path):
     model = models.stirred(make())
@@ -103,9 +104,7 @@ def test_other_kinds_of_attention_are_the_same_block(make, units, tmp_path):
 
 
 def test_attention_of_an_unknown_form_is_left_whole_and_named():
-    model = models.stirred(
-        classifier("DebertaV2", relative_attention=True, pos_att_type=["c2p"], pooler_hidden_size=96)
-    )
+    model = models.stirred(classifier("RoFormer"))
     network = models.captured(model)
     assert [layer.attends for layer, _ in network.sublayers()] == [False, False]
     assert any("layer.0.attention" in note and "not pruned" in note for note in network.untouched)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 from transformers.image_utils import load_image
 
 import paring
@@ -128,8 +128,12 @@ def test_grey_transparent_and_rotated_photos_get_the_processors_own_pixels(kind,
 
 
 def test_a_processor_that_does_more_is_refused_not_guessed():
+    class Mirroring(transformers.ViTImageProcessorPil):
+        def __call__(self, image, **settings):
+            return super().__call__(ImageOps.mirror(image), **settings)
+
     with pytest.raises(paring.InputError, match="does more than resize"):
-        read_preprocessor(transformers.EfficientNetImageProcessorPil())
+        read_preprocessor(Mirroring())
 
 
 @pytest.mark.parametrize("damage", [lambda content: content[: len(content) // 2], lambda _: b"text"])

@@ -38,7 +38,7 @@ def test_the_data_chooses_the_tower_which_gives_the_librarys_features(family, pa
         return run_rows(lambda feed: run_network(network, feed), job.encoder, rows), *rows.inputs.values()
 
     given, texts = features(tmp_path / "texts.txt")
-    inputs = tokenizer(list(texts), padding=padding, max_length=40, return_tensors="pt")
+    inputs = tokenizer(list(texts), padding=padding, truncation=True, max_length=40, return_tensors="pt")
     mask = {"attention_mask": inputs.attention_mask} if family == "CLIP" else {}
     wanted = model.get_text_features(inputs.input_ids, **mask).pooler_output
     assert np.abs(given - wanted.numpy()).max() < 0.03 * float(wanted.abs().max())
